@@ -1,0 +1,1 @@
+"""Mixed precision with the API of NVIDIA Apex: ``import shim as amp``."""

@@ -1,0 +1,148 @@
+"""Apex's DistributedDataParallel and its manual relatives."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from shim.apex_C import flatten, unflatten
+from shim.parallel.trigger import Trigger
+
+
+class DistributedDataParallel(nn.parallel.DistributedDataParallel):
+    """Torch's DDP with Apex's arguments and habits.
+
+    Parameters are broadcast from rank 0 once, buffers never. Every backward that reaches a parameter is
+    all-reduced, unless that is switched off while it runs. Any parameter may go unused on any rank.
+
+    Args:
+        message_size: elements per bucket.
+        delay_allreduce: reduce after the backward instead of during it. `shared_param` is its old name.
+        allreduce_always_fp32: add half gradients up in float32.
+        gradient_average: divide the sum by the number of ranks.
+        gradient_predivide_factor: divide by this before adding up, and by the rest of the average afterwards.
+            `gradient_average_split_factor` is its old name.
+
+    The other arguments tuned Apex's own reducer and have no effect.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        message_size: int = 10000000,
+        delay_allreduce: bool = False,
+        shared_param: bool | None = None,
+        allreduce_trigger_params: Any = None,
+        retain_allreduce_buffers: bool = False,
+        allreduce_always_fp32: bool = False,
+        num_allreduce_streams: int = 1,
+        allreduce_communicators: Any = None,
+        gradient_average: bool = True,
+        gradient_predivide_factor: float = 1.0,
+        gradient_average_split_factor: float | None = None,
+        prof: bool = False,
+    ) -> None:
+        if gradient_average_split_factor is not None:
+            gradient_predivide_factor = gradient_average_split_factor
+        for name, value in ("message_size", message_size), ("gradient_predivide_factor", gradient_predivide_factor):
+            if not 0 < value < float("inf"):
+                raise ValueError(f"{name} must be a positive number, not {value!r}.")
+        element_size = min((parameter.element_size() for parameter in module.parameters()), default=4)
+        bucket_cap_mb: Any = message_size * element_size / 2**20
+        with warnings.catch_warnings():  # its successor in torch 2.13 still broadcasts buffers once
+            warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
+            super().__init__(module, broadcast_buffers=False, bucket_cap_mb=bucket_cap_mb)
+        self.message_size = message_size
+        self.delay_allreduce = bool(delay_allreduce or shared_param)
+        self.allreduce_always_fp32 = allreduce_always_fp32
+        self.gradient_average = gradient_average
+        self.gradient_predivide_factor = gradient_predivide_factor
+        self._attach()
+
+    def _attach(self) -> None:
+        self._trigger = Trigger(self, overlap=not self.delay_allreduce)
+        if self.allreduce_always_fp32 or not self.gradient_average or self.gradient_predivide_factor != 1:
+            before = self.gradient_predivide_factor
+            after = dist.get_world_size() / before if self.gradient_average else 1.0
+            self.register_comm_hook(_Sum(self.allreduce_always_fp32, before, after), _sum_bucket)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_trigger"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._attach()
+
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        output = self.module(*inputs, **kwargs)
+        self._trigger.watch(_leaves(output))
+        return output
+
+    def enable_allreduce(self) -> None:
+        self.require_backward_grad_sync = True
+
+    def disable_allreduce(self) -> None:
+        """Keep gradients local. The first backward after `enable_allreduce` reduces all that has accumulated."""
+        self.require_backward_grad_sync = False
+
+
+def _leaves(value: object) -> list[object]:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    return [leaf for item in value for leaf in _leaves(item)] if isinstance(value, list | tuple) else [value]
+
+
+@dataclass(frozen=True)
+class _Sum:
+    in_float32: bool
+    divisor_before: float
+    divisor_after: float
+
+
+def _sum_bucket(rule: _Sum, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    gradients = bucket.buffer()
+    dtype = torch.promote_types(gradients.dtype, torch.float32) if rule.in_float32 else gradients.dtype
+    work = dist.all_reduce(gradients.to(dtype).div_(rule.divisor_before), async_op=True)
+    return work.get_future().then(lambda summed: gradients.copy_(summed.value()[0].div_(rule.divisor_after)))
+
+
+@torch.no_grad()
+def flat_dist_call(
+    tensors: Iterable[Tensor], call: Callable[..., Any], extra_args: Sequence[Any] | None = None
+) -> None:
+    """Apply a collective in place, with one call per dtype. `torch.distributed.all_reduce` gives the average."""
+    buckets = defaultdict(list)
+    for tensor in tensors:
+        buckets[tensor.device, tensor.dtype].append(tensor)
+    for bucket in buckets.values():
+        flat = flatten(bucket)
+        call(flat, *(extra_args or ()))
+        if call is dist.all_reduce:
+            flat = flat / dist.get_world_size()
+        for tensor, result in zip(bucket, unflatten(flat, bucket), strict=True):
+            tensor.copy_(result)
+
+
+class Reducer:
+    """Averages the gradients of a module, or a list of tensors, across ranks when `reduce` is called.
+
+    A module's parameters are broadcast from rank 0 first.
+    """
+
+    def __init__(self, module_or_grads_list: nn.Module | Iterable[Tensor]) -> None:
+        self.module: nn.Module | None = None
+        self.grads: list[Tensor] = []
+        if isinstance(module_or_grads_list, nn.Module):
+            self.module = module_or_grads_list
+            flat_dist_call(self.module.parameters(), dist.broadcast, (0,))
+        else:
+            self.grads = list(module_or_grads_list)
+
+    def reduce(self) -> None:
+        grads = self.grads if self.module is None else [p.grad for p in self.module.parameters() if p.grad is not None]
+        flat_dist_call(grads, dist.all_reduce)

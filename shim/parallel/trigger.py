@@ -1,0 +1,90 @@
+"""Starts the reducer of torch's DDP from the backward pass.
+
+Torch's DDP decides in `forward` that one backward follows and which parameters it will reach. Apex's decided
+nothing there, so its scripts run two backwards on one forward, call `.module` directly, use parameters in the
+loss, and switch the all-reduce off after the forward. Here the first gradient of any backward starts the
+reduction, and the end of that backward completes it.
+"""
+
+import functools
+import weakref
+from collections.abc import Iterable
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from shim.torch_private.parallel import ManualReducer, after_backward, inside_backward
+
+
+class Trigger:
+    """With `overlap`, buckets are reduced while backward still runs; without, all at its end."""
+
+    def __init__(self, ddp: DistributedDataParallel, overlap: bool) -> None:
+        self._ddp = weakref.ref(ddp)
+        self._group = ddp.process_group
+        self._reducer = ManualReducer(ddp)
+        self._overlap = overlap
+        self._arrived: set[int] = set()
+        self._end_queued = False
+        parameters = self._reducer.parameters
+        self._ones = torch.ones(len(parameters), dtype=torch.int32, device=parameters[0].device)
+        for index, parameter in enumerate(parameters):
+            accumulator = torch.autograd.graph.get_gradient_edge(parameter).node  # the reducer keeps it alive
+            hook = accumulator.register_prehook(functools.partial(self._on_gradient, weakref.proxy(self), index))
+            weakref.finalize(self, hook.remove)
+
+    def watch(self, outputs: Iterable[object]) -> None:
+        """Tie the reduction's end to the backward that reaches `outputs`, not to one that a checkpoint nests in it."""
+        if self._end_queued and not inside_backward():  # the last backward raised
+            self._reducer.disarm()
+            self._arrived, self._end_queued = set(), False
+        for output in outputs:
+            if isinstance(output, torch.Tensor) and output.grad_fn is not None:
+                output.register_hook(self._queue_end)
+
+    def _queue_end(self, _gradient: object = None) -> None:
+        if not self._end_queued:
+            self._end_queued = True
+            after_backward(self._end)
+
+    @staticmethod
+    def _on_gradient(trigger: "Trigger", index: int, _gradients: object) -> None:
+        ddp = trigger._ddp()
+        if ddp is None or not ddp.require_backward_grad_sync:
+            return
+        if not trigger._arrived:
+            trigger._queue_end()
+            if trigger._overlap:
+                trigger._reducer.arm()
+        elif trigger._overlap and index in trigger._arrived:
+            raise RuntimeError(
+                "A parameter got two gradients in one backward, as happens when reentrant checkpoints share it, "
+                "and the first is already being all-reduced. Pass delay_allreduce=True to DistributedDataParallel."
+            )
+        trigger._arrived.add(index)
+
+    def _end(self) -> None:
+        arrived, self._arrived, self._end_queued = self._arrived, set(), False
+        if not arrived:
+            return
+        parameters = self._reducer.parameters
+        absent = [index for index, parameter in enumerate(parameters) if parameter.grad is None]
+        if not self._overlap:
+            self._reducer.arm()
+        for index in reversed(range(len(parameters))):
+            if not (self._overlap and index in arrived):
+                self._reducer.hand_in(index)
+        after_backward(functools.partial(self._tidy, absent))  # the reducer has queued its own last step by now
+
+    def _tidy(self, absent: list[int]) -> None:
+        """The reducer gives zeros to a parameter that no rank used. Optimizers must see None, or they decay it."""
+        users = self._ones.clone()
+        if absent:
+            users[absent] = 0
+        dist.all_reduce(users, group=self._group)
+        if absent:  # otherwise, don't wait for the GPU
+            for parameter, count in zip(self._reducer.parameters, users.tolist(), strict=True):
+                if not count:
+                    parameter.grad = None
+        self._reducer.sort_buckets()

@@ -1,0 +1,70 @@
+"""Hand each row of a call to the kernels that can run it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from shim.kernels import backend, plain
+
+Column = Sequence[Tensor | None] | None
+
+
+def _on(device: torch.device, tensor: Tensor | None) -> Tensor | None:
+    return tensor if tensor is None or tensor.device == device else tensor.to(device)
+
+
+def apply(
+    name: str,
+    columns: Sequence[Column],
+    settings: Sequence[float] | Tensor = (),
+    skip: Tensor | None = None,
+    flag: Tensor | None = None,
+    factor: Tensor | None = None,
+    per_row: Tensor | None = None,
+    sums: bool = False,
+) -> Tensor | None:
+    """Run an element-wise rule over the rows. With `sums`, return what it adds up, row after row."""
+    leads: Sequence[Tensor] = columns[0]  # type: ignore[assignment]
+    size = len(leads)
+    if any(column is not None and len(column) != size for column in columns):
+        lengths = [len(column) for column in columns if column is not None]
+        raise ValueError(f"{name}: the tensor lists must have one length, but have {lengths}.")
+    if not size:
+        return torch.zeros(0, dtype=torch.float32, device=None if flag is None else flag.device) if sums else None
+
+    device = leads[0].device
+    if isinstance(settings, Tensor):
+        settings = settings.to(device)
+    skip, near_flag, factor, per_row = (_on(device, tensor) for tensor in (skip, flag, factor, per_row))
+    native = backend.is_native(device)
+    if native:
+        allocate = partial(torch.empty, dtype=torch.float32, device=device) if sums else None
+        index = -1 if device.type == "cpu" else device.index
+        left, totals = backend.extension.apply(
+            name, index, columns, settings, skip, near_flag, factor, per_row, allocate
+        )
+    else:
+        left = range(size)
+        totals = torch.zeros(size * plain.RULES[name].sums, dtype=torch.float32, device=device) if sums else None
+
+    by_device = defaultdict(list)
+    for row in left:
+        by_device[leads[row].device].append(row)
+    for place, rows in by_device.items():
+        if native and place == device and device.type == "cuda":
+            backend.say_slow("some tensors are sparse, float64, or laid out unlike their partners")
+        some = [None if column is None else [column[row] for row in rows] for column in columns]
+        values = None if per_row is None else torch.cat([per_row.view(size, -1)[row] for row in rows])
+        run = plain.apply if place == device else apply
+        found = run(name, some, settings, skip, near_flag, factor, values, sums)
+        if totals is not None and found is not None:
+            for row, total in zip(rows, found.view(len(rows), -1), strict=True):
+                totals.view(size, -1)[row].copy_(total)
+    if flag is not None and near_flag is not None and near_flag is not flag:
+        flag.copy_(near_flag)
+    return totals

@@ -1,0 +1,75 @@
+"""Bookkeeping on device scalars, each in the extension and in plain torch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from shim.kernels import backend
+from shim.kernels.settings import RING_SIZE, Counter, ScaleSettings, Slot
+
+
+def update_scale(
+    scale: Tensor, counters: Tensor, overflow: Tensor, loss: Tensor, ledgers: Sequence[Tensor], settings: ScaleSettings
+) -> None:
+    """End a pass: count it, move a dynamic scale, and on overflow mark each ledger's next step to be skipped."""
+    device = scale.device
+    overflow, loss = overflow.to(device), loss.to(device)
+    near = [ledger.to(device) for ledger in ledgers]
+    if backend.is_native(device):
+        backend.extension.update_scale(scale, counters, overflow, loss, near, *settings)
+    else:
+        _update_scale(scale, counters, overflow.reshape(()) != 0, ~loss.reshape(()).isfinite(), near, settings)
+    for ledger, copy in zip(ledgers, near, strict=True):
+        if copy is not ledger:
+            ledger.copy_(copy)
+
+
+def _update_scale(
+    scale: Tensor, counters: Tensor, overflow: Tensor, bad_loss: Tensor, ledgers: list[Tensor], rule: ScaleSettings
+) -> None:
+    clean = counters[Counter.CLEAN] + 1
+    if not rule.dynamic:
+        counters[Counter.CLEAN].copy_(clean)
+        return
+    lowered = torch.where(bad_loss, (scale / 2).maximum(scale.clamp(max=rule.neutral)), scale / 2).clamp(min=rule.floor)
+    kept = torch.where(counters[Counter.BOTTOMED] != 0, scale.clamp(min=rule.neutral), scale)
+    grows = clean >= rule.window
+    counters[Counter.BOTTOMED].copy_(overflow & (scale <= rule.floor))
+    counters[Counter.CLEAN].copy_(torch.where(overflow | grows, 0, clean))
+    scale.copy_(torch.where(overflow, lowered, torch.where(grows, (kept * 2).clamp(max=rule.ceiling), kept)))
+    bits = scale.reshape(1).view(torch.int32)[0]
+    entry = torch.stack([torch.ones_like(bits), torch.full_like(bits, rule.loss_id), bits, bad_loss.int()])
+    for ledger in ledgers:
+        mine = overflow & ((ledger[Slot.PENDING] == 0) | (ledger[Slot.LOSS_ID] == rule.loss_id))
+        ledger[: Slot.TAKEN].copy_(torch.where(mine, entry, ledger[: Slot.TAKEN]))
+
+
+def finish_step(ledger: Tensor) -> None:
+    """End a step: count it as taken or skipped, log a skip, and clear the mark."""
+    if backend.is_native(ledger.device):
+        backend.extension.finish_step(ledger)
+        return
+    skipped = ledger[Slot.PENDING] != 0
+    ring = ledger[Slot.RING :].view(RING_SIZE, 2)
+    due = skipped & (torch.arange(RING_SIZE, device=ledger.device) == ledger[Slot.SKIPPED] % RING_SIZE)
+    ring.copy_(torch.where(due[:, None], ledger[Slot.LOSS_ID : Slot.SCALE + 1], ring))
+    ledger[Slot.TAKEN].add_(~skipped)
+    ledger[Slot.SKIPPED].add_(skipped)
+    ledger[Slot.STREAK].add_(1).mul_(skipped)
+    ledger[Slot.PENDING].zero_()
+
+
+def clip_factor(squared_norms: Sequence[Tensor], max_norm: float) -> tuple[Tensor, Tensor]:
+    """The total norm, and the factor by which `torch.nn.utils.clip_grad_norm_` would multiply the gradients."""
+    device = squared_norms[0].device
+    parts = [part.to(device) for part in squared_norms]
+    joined = parts[0] if len(parts) == 1 else torch.cat(parts)
+    if not backend.is_native(device):
+        norm = joined.sum().sqrt()
+        return norm, (max_norm / (norm + 1e-6)).clamp(max=1.0)
+    norm, factor = joined.new_empty(()), joined.new_empty(())
+    backend.extension.clip_factor(joined, max_norm, norm, factor)
+    return norm, factor

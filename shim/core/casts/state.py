@@ -1,0 +1,166 @@
+"""Where the casts are on: for which device types in the process, and whether right now in this thread.
+
+The thread's half of this is autocast's own state, so `torch.autocast` blocks and checkpointing see and steer it.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+import torch
+from torch import Tensor
+
+#: For each device type: whether it casts, and to which dtype.
+Setting = list[tuple[str, bool, torch.dtype]]
+
+#: The device types that cast, each with its low precision.
+halves: dict[str, torch.dtype] = {}
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.scopes: list[Scope] = []
+        self.before: dict[str, tuple[bool, torch.dtype]] = {}  # autocast as `switch_on` found it
+        self.cache_before = True
+        self.deferred = False  # `switch_on` came inside a scope
+
+
+_thread = _Thread()
+
+
+def active() -> bool:
+    """Whether the casts are on for any device type, suspended or not."""
+    return bool(halves)
+
+
+def applies_to(tensor: Tensor) -> bool:
+    """Whether the casts are on in this thread for this tensor's device."""
+    device = tensor.device.type
+    return device in halves and torch.is_autocast_enabled(device)
+
+
+def switch_on() -> None:
+    """Leave autocast on in this thread. Its weight cache stays off, since nothing would ever clear it."""
+    _thread.deferred = bool(_thread.scopes)
+    if _thread.deferred:
+        return
+    if not _thread.before:
+        _thread.cache_before = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    for device, half in halves.items():
+        _thread.before.setdefault(device, (torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)))
+        torch.set_autocast_enabled(device, True)
+        torch.set_autocast_dtype(device, half)
+
+
+def switch_off() -> None:
+    """Forget every device type, and put this thread's autocast back as `switch_on` found it."""
+    halves.clear()
+    if _thread.before:
+        torch.set_autocast_cache_enabled(_thread.cache_before)
+    for device, (enabled, dtype) in _thread.before.items():
+        torch.set_autocast_enabled(device, enabled)
+        torch.set_autocast_dtype(device, dtype)
+    _thread.before.clear()
+    _thread.deferred = False
+
+
+def current() -> Setting:
+    return [(device, torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)) for device in halves]
+
+
+def _apply(setting: Setting, cache: bool) -> None:
+    for device, enabled, dtype in setting:
+        if device in halves:  # `switch_off` may have come since the setting was taken
+            torch.set_autocast_enabled(device, enabled)
+            torch.set_autocast_dtype(device, dtype)
+            torch.set_autocast_cache_enabled(cache)
+
+
+class Scope:
+    """A block with `setting` in force, or with the casts off. A few times cheaper than `torch.autocast`."""
+
+    __slots__ = ("cache", "cache_outside", "outside", "setting")
+
+    def __init__(self, setting: Setting | None = None, cache: bool = False) -> None:
+        self.setting = setting
+        self.cache = cache
+
+    def __enter__(self) -> None:
+        _thread.scopes.append(self)
+        self.outside = current()
+        if self.outside:
+            self.cache_outside = torch.is_autocast_cache_enabled()
+            torch.autocast_increment_nesting()
+            if self.setting is None:
+                for device in halves:
+                    torch.set_autocast_enabled(device, False)
+            else:
+                _apply(self.setting, self.cache)
+
+    def __exit__(self, *exception: object) -> None:
+        thread = _thread
+        thread.scopes.remove(self)
+        if self.outside:
+            torch.autocast_decrement_nesting()
+            torch.clear_autocast_cache()  # also in a nested scope: it may have been an optimizer's step
+            _apply(self.outside, self.cache_outside)
+        if thread.deferred:
+            switch_on()
+
+
+@contextmanager
+def _traceable(setting: Setting) -> Iterator[None]:
+    """`setting` as `torch.autocast` blocks, which `torch.compile` and `torch.export` can record."""
+    if not setting:
+        yield
+        return
+    device, enabled, dtype = setting[0]
+    with torch.autocast(device, dtype, enabled), _traceable(setting[1:]):
+        yield
+
+
+def suspended() -> AbstractContextManager[None]:
+    """A block in which this thread's casts are off."""
+    if torch.compiler.is_compiling():
+        return _traceable([(device, False, half) for device, half in halves.items()])
+    return Scope()
+
+
+@contextmanager
+def resumed() -> Iterator[None]:
+    """A block in which the innermost `suspended()` is undone."""
+    scope = next((scope for scope in reversed(_thread.scopes) if scope.setting is None), None)
+    if scope is None:
+        yield
+        return
+    place = _thread.scopes.index(scope)
+    scope.__exit__()
+    try:
+        yield
+    finally:
+        scope.__enter__()
+        _thread.scopes.insert(place, _thread.scopes.pop())
+
+
+def for_model(half: torch.dtype) -> AbstractContextManager[None]:
+    """The block for the forward of a model that casts to `half`, in any thread.
+
+    What an enclosing `suspended()` or `torch.autocast` has chosen stands. Otherwise the casts come on, with the
+    weight cache, so that a loop over one weight keeps one half copy for backward and not one a turn.
+    """
+    compiling = torch.compiler.is_compiling()
+    if compiling:  # autocast's depth can't be read here
+        enclosed = bool(_thread.scopes) or bool(_thread.before)
+    else:
+        enclosed = torch.autocast_increment_nesting() > 1
+        torch.autocast_decrement_nesting()
+    setting = [
+        (device, enabled, half if dtype == halves[device] else dtype) if enclosed else (device, True, half)
+        for device, enabled, dtype in current()
+    ]
+    if compiling:
+        return _traceable(setting)
+    return Scope(setting, torch.is_autocast_cache_enabled() if enclosed else not torch.jit.is_tracing())

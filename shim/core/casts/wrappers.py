@@ -1,0 +1,60 @@
+"""Wrappers that cast a Python function's arguments while the casts are on."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from shim.core.casts import state
+from shim.core.containers import map_tensors
+from shim.core.policy import HALVES
+
+#: What a function's floating arguments become. "keep" leaves them as they are.
+Kind = Literal["half", "float", "promote", "keep"]
+
+CASTABLE = (*HALVES, torch.float32)
+
+
+def widest(tensors: Iterable[Tensor]) -> torch.dtype:
+    """The dtype that all the castable ones among `tensors` have, else float32."""
+    dtypes = [tensor.dtype for tensor in tensors if tensor.dtype in CASTABLE]
+    return dtypes[0] if dtypes and all(dtype == dtypes[0] for dtype in dtypes) else torch.float32
+
+
+def _cast(arguments: Any, kind: Kind) -> Any:
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    if kind == "promote":
+        map_tensors(arguments, note)
+    wide = widest(found)
+
+    def cast(tensor: Tensor) -> Tensor:
+        if tensor.dtype not in CASTABLE or not state.applies_to(tensor):
+            return tensor
+        return tensor.to(torch.get_autocast_dtype(tensor.device.type) if kind == "half" else wide)
+
+    return arguments if kind == "keep" else map_tensors(arguments, cast)
+
+
+def casting(fn: Callable[..., Any], kind: Kind, *, final: bool = False) -> Callable[..., Any]:
+    """`fn` with its arguments cast. With `final` the operations inside it do not cast them again."""
+
+    @functools.wraps(fn)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if not state.halves:
+            return fn(*args, **kwargs)
+        args, cast_kwargs = _cast((args, {key: value for key, value in kwargs.items() if key != "out"}), kind)
+        if not final:
+            return fn(*args, **{**kwargs, **cast_kwargs})
+        with state.suspended():
+            return fn(*args, **{**kwargs, **cast_kwargs})
+
+    return wrapper

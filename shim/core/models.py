@@ -1,0 +1,148 @@
+"""Preparing a model for a policy, in place: its weights' dtype, its `forward` and its checkpoints."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import fields
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+from shim.core import checkpoints, forward
+from shim.core.forward import Settings
+from shim.core.policy import HALVES, OptionError, Policy
+from shim.torch_private import modules as private
+
+
+def _settings(policy: Policy) -> Settings:
+    dtype = policy.model_dtype or None
+    return Settings(
+        dtype=dtype,
+        keep_batchnorm=bool(policy.keep_batchnorm) and dtype not in (None, torch.float32),
+        half=policy.half if policy.casts else None,
+        output_dtype=policy.output_dtype or (torch.float32 if dtype else None),
+    )
+
+
+def _unwrap(model: nn.Module) -> nn.Module:
+    """The module that does the work, so that wrapping before and after `prepare` come to the same."""
+    while type(model) is DataParallel or isinstance(model, DistributedDataParallel):
+        model = model.module
+    return model
+
+
+def _floats(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    return (item for item in private.parameters(module) + private.buffers(module) if item[1].is_floating_point())
+
+
+def _dtype_for(module: nn.Module, settings: Settings) -> torch.dtype | None:
+    return torch.float32 if settings.keep_batchnorm and private.is_batch_norm(module) else settings.dtype
+
+
+def device_types(model: nn.Module) -> set[str]:
+    """The device types of the model's parameters and buffers."""
+    tensors = (item for module in model.modules() for item in private.parameters(module) + private.buffers(module))
+    return {device.type for device in {tensor.device for _, tensor in tensors}}
+
+
+def check(model: nn.Module, policy: Policy, refuse: Callable[[str], None], allow_half: bool) -> None:
+    """Raise, or call `refuse`, if `model` should not be prepared for `policy`. Changes nothing."""
+    settings = _settings(policy)
+    foreign = None
+    for path, module in model.named_modules():
+        earlier = forward.settings_of(module)
+        if earlier is not None and earlier != settings:
+            _check_again(path, earlier, settings, is_part=module is not _unwrap(model))
+        if isinstance(module, DistributedDataParallel):
+            _check_distributed(module, settings)
+        for name, tensor in () if foreign or allow_half or earlier else _floats(module):
+            if tensor.dtype in HALVES and not _made_half(module, tensor, settings):
+                foreign = f"{path}.{name}".lstrip("."), tensor.dtype
+    if foreign:
+        refuse(
+            f"Found {foreign[0]} with type {foreign[1]}, expected torch.float32. Do not call .half() or .bfloat16() "
+            "on a model before amp.initialize: the opt level chooses the dtypes. To pass it anyway, set "
+            "amp._amp_state.allow_incoming_model_not_fp32 = True."
+        )
+
+
+def _made_half(module: nn.Module, tensor: Tensor, settings: Settings) -> bool:
+    """Whether an earlier `prepare` cast this tensor, or a copy's original, to the dtype that is asked for again."""
+    ours = checkpoints.has_hooks(module) or getattr(tensor, "_shim_cast", False)
+    return ours and tensor.dtype == settings.dtype
+
+
+def _check_again(path: str, earlier: Settings, settings: Settings, is_part: bool) -> None:
+    if is_part and settings.dtype in (None, earlier.dtype) and earlier.keep_batchnorm <= settings.keep_batchnorm:
+        return  # a part that keeps its weights, and casts its own inputs
+    differences = ", ".join(
+        f"{field.name} {getattr(earlier, field.name)} then and {getattr(settings, field.name)} now"
+        for field in fields(Settings)
+        if getattr(earlier, field.name) != getattr(settings, field.name)
+    )
+    raise OptionError(
+        f"{f'The submodule {path}' if is_part else 'This model'} was already initialized with other settings "
+        f"({differences}). Pass the same settings, or build a new model and load this one's state_dict() into it."
+    )
+
+
+def _check_distributed(wrapper: DistributedDataParallel, settings: Settings) -> None:
+    for module in wrapper.modules():
+        dtype = _dtype_for(module, settings)
+        if any(p.is_floating_point() and dtype not in (None, p.dtype) for _, p in private.parameters(module)):
+            raise OptionError(
+                f"The model is already wrapped in DistributedDataParallel, and casting it to {dtype} would stop the "
+                "all-reduce of its gradients. Call amp.initialize first, then wrap the model that it returns."
+            )
+
+
+def prepare(model: nn.Module, policy: Policy, on_cast: Callable[[nn.Parameter, Tensor], None]) -> None:
+    """Make `model` follow `policy`. `on_cast` gets each parameter that is narrowed to half, and its earlier value."""
+    settings = _settings(policy)
+    model = _unwrap(model)
+    if forward.settings_of(model) is not None:
+        return
+    if settings.dtype is not None:
+        for parameter, original in _cast(list(model.modules()), settings):
+            on_cast(parameter, original)
+    forward.wrap(model, settings)
+
+
+def _cast(modules: list[nn.Module], settings: Settings) -> list[tuple[nn.Parameter, Tensor]]:
+    # Every copy is made before any is used, so that running out of memory leaves the model whole.
+    copies: dict[int, tuple[Tensor, Tensor, Tensor | None]] = {}
+    buffers = []
+    for module in modules:
+        dtype = _dtype_for(module, settings)
+        for name, tensor in _floats(module):
+            if tensor.dtype == dtype:
+                continue
+            if id(tensor) not in copies:
+                grad = tensor.grad if tensor.is_leaf else None
+                copies[id(tensor)] = tensor, tensor.data.to(dtype), None if grad is None else grad.detach().to(dtype)
+            if not _is_weight(tensor):
+                buffers.append((module, name, copies[id(tensor)][1]))
+
+    narrowed = []
+    for module, name, copy in buffers:
+        private.set_buffer(module, name, copy)
+    for tensor, copy, grad in copies.values():
+        if _is_weight(tensor):
+            if copy.dtype in HALVES and isinstance(tensor, nn.Parameter) and not nn.parameter.is_lazy(tensor):
+                narrowed.append((tensor, tensor.data))
+            tensor.grad = None
+            tensor.data = copy
+            tensor.grad = grad
+            vars(tensor)["_shim_cast"] = True
+    for module in modules:
+        if isinstance(module, nn.RNNBase):
+            module.flatten_parameters()
+        if any(tensor.dtype in HALVES for _, tensor in _floats(module)):
+            checkpoints.add_hooks(module)
+    return narrowed
+
+
+def _is_weight(tensor: Tensor) -> bool:
+    """Whether an optimizer may hold this tensor, which must then stay the same object."""
+    return isinstance(tensor, nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)

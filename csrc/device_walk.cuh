@@ -1,0 +1,155 @@
+// Runs a rule on a GPU: one block for each chunk of each tensor.
+#pragma once
+
+#include <algorithm>
+
+#include "packet.cuh"
+#include "reduce.cuh"
+#include "rule.cuh"
+
+namespace shim::device {
+
+// The table of tensors is a kernel argument: that needs no copy to the device, and survives graph capture.
+// Launching costs more the larger it is, so short lists get a short table. The long one needs CUDA 12.1.
+constexpr int kShortTable = 3840;
+constexpr int kLongTable = CUDART_VERSION >= 12010 ? 32512 : kShortTable;
+
+template <int Columns, int Bytes>
+struct Table {
+  struct Entry {
+    void* data[Columns];
+    int64_t size;
+    int first_chunk;
+    unsigned dtypes;
+  };
+  static constexpr int kCapacity = Bytes / sizeof(Entry);
+  int64_t first_row;
+  int rows, chunks;
+  Entry entry[kCapacity];
+};
+
+// Packets [begin, end) of a chunk. A warp's threads take neighbouring packets, so that their accesses coalesce.
+template <class R, int Width>
+__device__ __forceinline__ void sweep(const R& rule, char* const* data, const Dtype* dtype, int begin, int end,
+                                      Findings& found) {
+  constexpr int kUnroll = R::kColumns <= 3 ? 4 : 2;  // enough bytes in flight to cover the memory's latency
+#pragma unroll 1
+  for (int first = begin + threadIdx.x; first < end; first += kUnroll * kThreads) {
+    uint4 raw[kUnroll][R::kColumns] = {};
+#pragma unroll
+    for (int u = 0; u < kUnroll; ++u)
+#pragma unroll
+      for (int c = 0; c < R::kColumns; ++c)
+        if ((R::access(c) & kIn) && first + u * kThreads < end)
+          raw[u][c] = fetch<Width>(data[c], dtype[c], first + u * kThreads);
+#pragma unroll
+    for (int u = 0; u < kUnroll; ++u) {
+      if (first + u * kThreads >= end) break;
+      float out[R::kColumns][4] = {};
+#pragma unroll
+      for (int lane = 0; lane < Width; ++lane) {
+        float x[R::kColumns];
+#pragma unroll
+        for (int c = 0; c < R::kColumns; ++c) x[c] = R::access(c) & kIn ? decode(raw[u][c], dtype[c], lane) : 0.0f;
+        rule(x, found);
+#pragma unroll
+        for (int c = 0; c < R::kColumns; ++c) out[c][lane] = x[c];
+      }
+#pragma unroll
+      for (int c = 0; c < R::kColumns; ++c)
+        if (R::access(c) & kOut) store<Width>(data[c], dtype[c], first + u * kThreads, out[c]);
+    }
+  }
+}
+
+template <class R, class T>
+__global__ __launch_bounds__(kThreads) void walk_chunks(const __grid_constant__ T table,
+                                                        const __grid_constant__ Shared shared) {
+  if (shared.skip && *shared.skip) return;
+  int row = 0;  // the last one that starts at or before this block, which passes over empty rows
+  for (int past = table.rows; past - row > 1;) {
+    const int middle = (row + past) / 2;
+    if (table.entry[middle].first_chunk <= int(blockIdx.x)) row = middle;
+    else past = middle;
+  }
+  const auto& entry = table.entry[row];
+  const R rule = make_rule<R>(shared, entry.data, entry.dtypes, table.first_row + row);
+  if (rule.idle()) return;
+
+  const int64_t start = int64_t(blockIdx.x - entry.first_chunk) * kChunk;
+  const int size = entry.size - start < kChunk ? int(entry.size - start) : kChunk;
+  char* data[R::kColumns];
+  Dtype dtype[R::kColumns];
+  bool aligned = true;
+#pragma unroll
+  for (int c = 0; c < R::kColumns; ++c) {
+    dtype[c] = Dtype(entry.dtypes >> 4 * c & 15);
+    if (R::access(c) & kFloat32Only)
+      dtype[c] = (R::access(c) & kOptional) && dtype[c] == kAbsent ? kAbsent : kFloat32;
+    const int bytes = dtype[c] == kFloat32 ? 4 : 2;
+    data[c] = static_cast<char*>(entry.data[c]) + start * bytes;
+    if (R::access(c) & kInOut) aligned &= (reinterpret_cast<uintptr_t>(data[c]) & (4 * bytes - 1)) == 0;
+  }
+
+  Findings found;
+  const int packets = aligned ? size / 4 : 0;
+  sweep<R, 4>(rule, data, dtype, 0, packets, found);
+  sweep<R, 1>(rule, data, dtype, 4 * packets, size, found);
+  if (found.non_finite && shared.flag) *shared.flag = 1;
+  if (!shared.partials) return;
+#pragma unroll
+  for (int k = 0; k != R::kSums; ++k) {
+    const float sum = block_sum(found.sum[k]);
+    if (threadIdx.x == 0) shared.partials[int64_t(blockIdx.x) * R::kSums + k] = sum;
+  }
+}
+
+// One block a row. A second pass, not atomics, so that every run adds in the same order.
+template <int Sums, class T>
+__global__ __launch_bounds__(kThreads) void add_partials(const __grid_constant__ T table,
+                                                         const __grid_constant__ Shared shared) {
+  if (shared.skip && *shared.skip) return;
+  const int row = blockIdx.x;
+  const int end = row + 1 < table.rows ? table.entry[row + 1].first_chunk : table.chunks;
+  for (int k = 0; k < Sums; ++k) {
+    float sum = 0;
+    for (int chunk = table.entry[row].first_chunk + threadIdx.x; chunk < end; chunk += kThreads)
+      sum += shared.partials[int64_t(chunk) * Sums + k];
+    sum = block_sum(sum);
+    if (threadIdx.x == 0) shared.sums[(table.first_row + row) * Sums + k] = sum;
+  }
+}
+
+// Launches as many rows from `first` on as the table holds, and returns their number.
+template <class R, class T>
+int launch(const Job& job, size_t first) {
+  T table;
+  table.first_row = first;
+  table.rows = int(std::min<size_t>(T::kCapacity, job.rows.size() - first));
+  table.chunks = 0;
+  for (int i = 0; i < table.rows; ++i) {
+    const Row& row = job.rows[first + i];
+    auto& entry = table.entry[i];
+    std::copy_n(row.data, R::kColumns, entry.data);
+    entry.size = row.size, entry.first_chunk = table.chunks, entry.dtypes = pack_dtypes(row);
+    table.chunks += int(chunks_in(row.size));
+  }
+  const auto stream = static_cast<cudaStream_t>(job.place.stream);
+  if (table.chunks) walk_chunks<R><<<table.chunks, kThreads, 0, stream>>>(table, job.shared);
+  if constexpr (R::kSums > 0) {
+    if (job.shared.sums) add_partials<R::kSums><<<table.rows, kThreads, 0, stream>>>(table, job.shared);
+  }
+  check(cudaGetLastError());
+  return table.rows;
+}
+
+template <class R>
+void walk(const Job& job) {
+  using Short = Table<R::kColumns, kShortTable>;
+  using Long = Table<R::kColumns, kLongTable>;
+  const DeviceGuard guard(job.place.device);
+  for (size_t row = 0; row < job.rows.size();)
+    row += job.rows.size() - row <= Short::kCapacity ? launch<R, Short>(job, row) : launch<R, Long>(job, row);
+}
+
+}  // namespace shim::device

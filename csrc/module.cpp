@@ -1,0 +1,136 @@
+// The Python binding. Everything is checked here, before any kernel runs.
+#include <algorithm>
+
+#include "scalars.h"
+#include "tensor.h"
+
+namespace py = pybind11;
+
+namespace shim {
+namespace {
+
+const Operation& find(const std::string& name) {
+  for (const Operation& operation : operations())
+    if (operation.name == name) return operation;
+  throw py::value_error("there is no operation named " + name);
+}
+
+// Fills in a row, or returns false if the kernels can't take it.
+bool read_row(const Operation& operation, const std::vector<py::object>& columns, size_t index, int device, Row& row) {
+  Flat lead{};
+  bool usable = true;
+  for (size_t c = 0; c < columns.size(); ++c) {
+    const unsigned access = operation.columns[c];
+    const py::handle tensor = columns[c].is_none() ? Py_None : PyTuple_GET_ITEM(columns[c].ptr(), index);
+    if (tensor.is_none() && (access & kOptional)) continue;
+    const auto flat = flatten(tensor);
+    if (c == 0 && flat) lead = *flat;
+    usable = usable && flat && flat->device == device && flat->dtype != kInt32 &&
+             (flat->dtype == kFloat32 || !(access & kFloat32Only)) &&
+             (access & kSingle ? flat->size == 1 : flat->laid_out_like(lead));
+    if (usable) row.data[c] = flat->data, row.dtype[c] = flat->dtype;
+  }
+  row.size = lead.size;
+  return usable;
+}
+
+template <class T>
+T* optional_pointer(py::handle tensor, const char* name, int64_t size, Place place) {
+  return tensor.is_none() ? nullptr : pointer<T>(tensor, name, size, place);
+}
+
+py::tuple apply(const std::string& name, int device, py::sequence lists, py::object settings, py::object skip,
+                py::object flag, py::object factor, py::object per_row, py::object allocate) {
+  const Operation& operation = find(name);
+  if (lists.size() != operation.columns.size())
+    throw py::value_error(name + " takes " + std::to_string(operation.columns.size()) + " lists of tensors");
+  std::vector<py::object> columns;  // tuples, which keep their tensors alive and their length fixed
+  for (size_t c = 0; c < operation.columns.size(); ++c) {
+    const py::object list = lists[c];
+    columns.push_back(c > 0 && list.is_none() ? list : py::tuple(list));
+    if (!list.is_none() && py::len(columns[c]) != py::len(columns[0]))
+      throw py::value_error(name + ": the lists of tensors must have one length");
+  }
+
+  Job job{{device, nullptr}, std::vector<Row>(py::len(columns[0])), {}};
+  Shared& shared = job.shared;
+  if (py::isinstance<py::tuple>(settings) || py::isinstance<py::list>(settings)) {
+    const py::tuple values(settings);
+    if (int(values.size()) != operation.settings)
+      throw py::value_error(name + " takes " + std::to_string(operation.settings) + " settings");
+    for (int i = 0; i < operation.settings; ++i) shared.settings[i] = float(double(py::float_(py::object(values[i]))));
+  } else {
+    shared.device_settings = pointer<float>(settings, "settings", operation.settings, job.place);
+  }
+
+  py::list left_out;
+  int64_t chunks = 0;
+  for (size_t i = 0; i < job.rows.size(); ++i) {
+    if (!read_row(operation, columns, i, device, job.rows[i])) {
+      job.rows[i] = Row{};  // stays in place, empty, so that row numbers still index per_row and the sums
+      left_out.append(i);
+    }
+    chunks += chunks_in(job.rows[i].size);
+  }
+  const int64_t rows = job.rows.size();
+  shared.skip = optional_pointer<int32_t>(skip, "skip", 1, job.place);
+  shared.flag = optional_pointer<int32_t>(flag, "flag", 1, job.place);
+  shared.factor = optional_pointer<float>(factor, "factor", 1, job.place);
+  if (operation.per_row) shared.per_row = pointer<float>(per_row, "per_row", rows * operation.per_row, job.place);
+
+  py::object sums = py::none(), partials;
+  if (operation.sums && !allocate.is_none()) {
+    sums = allocate(rows * operation.sums);
+    shared.sums = pointer<float>(sums, "sums", rows * operation.sums, job.place);
+    if (device >= 0) {
+      partials = allocate(chunks * operation.sums);
+      shared.partials = pointer<float>(partials, "partials", chunks * operation.sums, job.place);
+    }
+  }
+  if (chunks || (rows && shared.sums)) {  // either proves that the device exists
+    job.place = place_of(device);
+    operation.run(job);
+  }
+  return py::make_tuple(left_out, sums);
+}
+
+void bind_update_scale(py::object scale, py::object counters, py::object overflow, py::object loss, py::tuple ledgers,
+                       bool dynamic, int window, float floor, float ceiling, float neutral, int loss_id) {
+  const Place place = place_of(require(scale, "scale", kFloat32, 1).device);
+  const ScaleUpdate update{pointer<float>(scale, "scale", 1, place),
+                           pointer<int32_t>(counters, "counters", kCounters, place),
+                           pointer<int32_t>(overflow, "the overflow flag", 1, place),
+                           pointer<float>(loss, "loss", 1, place),
+                           dynamic, window, floor, ceiling, neutral, loss_id};
+  std::vector<int32_t*> pointers;
+  for (py::handle ledger : ledgers) pointers.push_back(pointer<int32_t>(ledger, "ledger", kLedgerSize, place));
+  update_scale(place, update, pointers);
+}
+
+void bind_finish_step(py::object ledger) {
+  const Flat flat = require(ledger, "ledger", kInt32, kLedgerSize);
+  finish_step(place_of(flat.device), static_cast<int32_t*>(flat.data));
+}
+
+void bind_clip_factor(py::object squares, float max_norm, py::object norm, py::object factor) {
+  const Flat flat = require(squares, "squares", kFloat32, -1);
+  const Place place = place_of(flat.device);
+  clip_factor(place, static_cast<float*>(flat.data), flat.size, max_norm, pointer<float>(norm, "norm", 1, place),
+              pointer<float>(factor, "factor", 1, place));
+}
+
+}  // namespace
+}  // namespace shim
+
+PYBIND11_MODULE(_shim_kernels, m) {
+  m.doc() = "shim's multi-tensor kernels. Use them through shim.kernels.";
+  m.attr("interface") = 1;  // shim/kernels/backend.py has the same number
+  m.attr("cuda_version") = SHIM_CUDA_VERSION;
+  m.attr("architectures") = SHIM_ARCHITECTURES;
+  m.def("attach", shim::attach);
+  m.def("cuda_problem", shim::cuda_problem);
+  m.def("apply", shim::apply, "Run a rule over lists of tensors. Returns the rows left out, and the sums.");
+  m.def("update_scale", shim::bind_update_scale);
+  m.def("finish_step", shim::bind_finish_step);
+  m.def("clip_factor", shim::bind_clip_factor);
+}

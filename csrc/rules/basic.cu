@@ -1,0 +1,34 @@
+// Copies, linear combinations and step counting.
+#include "operation.cuh"
+
+namespace shim {
+
+struct Copy : Rule<kIn, kOut> {
+  SHIM_BOTH Copy(Settings, const RowInfo&) {}
+  SHIM_BOTH void operator()(float* x, Findings&) const { x[1] = x[0]; }
+};
+
+struct Axpby : Rule<kIn, kIn | kOptional, kOut> {
+  enum { kX, kY, kResult };
+  struct Settings {
+    float a, b, check_x, check_y;
+  } s;
+
+  SHIM_BOTH Axpby(const Settings& settings, const RowInfo& row) : s(settings) {
+    if (row.dtype(kY) == kAbsent) s.b = 0;
+  }
+  SHIM_BOTH void operator()(float* x, Findings& found) const {
+    found.non_finite |= (s.check_x && non_finite(x[kX])) || (s.check_y && non_finite(x[kY]));
+    x[kResult] = s.a * x[kX] + s.b * x[kY];
+  }
+};
+
+// A launch of its own, ahead of the update: all of a tensor's blocks must read the same count.
+struct Count : Rule<kState> {
+  SHIM_BOTH Count(Settings, const RowInfo&) {}
+  SHIM_BOTH void operator()(float* x, Findings&) const { x[0] += 1; }
+};
+
+static const bool offered = offer<Copy>("copy") && offer<Axpby>("axpby") && offer<Count>("count");
+
+}  // namespace shim

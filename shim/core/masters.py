@@ -11,11 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from shim.core.policy import HALVES
 from shim.torch_private.optim import allow_foreach
 from shim.torch_private.tensors import get_grad, set_grad
 
 _masters = WeakIdKeyDictionary()  # weight -> Master
 _unrounded = WeakIdKeyDictionary()  # weight -> its float32 value, until an optimizer needs a master
+_loaded = WeakIdKeyDictionary()  # weights whose master came from a checkpoint
 _watchers: dict[int, weakref.WeakMethod[Callable[[], None]]] = {}
 
 
@@ -109,11 +111,28 @@ def load(weight: Tensor, value: Tensor) -> None:
     """Give the master, if there is one, a checkpoint's unrounded value."""
     if (kept := _kept(weight)) is not None:
         kept.copy_(value.detach())
+        _loaded[weight] = True
 
 
-def master_of(weight: Tensor) -> Tensor:
-    master = _masters.get(weight)
-    return _link(weight, full_precision(weight), weight.requires_grad) if master is None else master
+def stand_in(key: Any) -> Any:
+    """The master of `key`, if it is a weight that has one, else `key`."""
+    return _masters.get(key, key) if isinstance(key, Tensor) and key.dtype in HALVES else key
+
+
+def for_optimizer(param: Tensor) -> Tensor:
+    """What an optimizer should update for this parameter: a half one's master, made if need be."""
+    master = stand_in(param)
+    return _link(param, full_precision(param), param.requires_grad) if master.dtype in HALVES else master
+
+
+def has_master(weight: Tensor) -> bool:
+    return weight in _masters or weight in _unrounded
+
+
+def round_unless_loaded(weight: Tensor) -> None:
+    """Drop the digits that only this process knows, since no checkpoint gave them."""
+    if weight not in _loaded and (kept := _kept(weight)) is not None:
+        kept.copy_(weight.detach())
 
 
 def follow(weight: Tensor, master: Tensor) -> None:

@@ -19,7 +19,7 @@ def update_scale(
     overflow, loss = overflow.to(device), loss.to(device)
     near = [ledger.to(device) for ledger in ledgers]
     if backend.is_native(device):
-        backend.extension.update_scale(scale, counters, overflow, loss, near, *settings)
+        backend.extension.update_scale(scale, counters, overflow, loss, tuple(near), *settings)
     else:
         _update_scale(scale, counters, overflow.reshape(()) != 0, ~loss.reshape(()).isfinite(), near, settings)
     for ledger, copy in zip(ledgers, near, strict=True):

@@ -18,6 +18,11 @@ def with_step_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
     return _optimizer.Optimizer.profile_hook_step(step)
 
 
+def takes_hooks(optimizer: Any) -> bool:
+    """Wrappers often derive from Optimizer without running its constructor."""
+    return "_optimizer_step_pre_hooks" in vars(optimizer)
+
+
 def has_post_hooks(optimizer: _optimizer.Optimizer) -> bool:
     return bool(optimizer._optimizer_step_post_hooks or _optimizer._global_optimizer_post_hooks)
 
@@ -28,7 +33,7 @@ def bare_step(optimizer: Any) -> Callable[..., Any] | None:
     current = vars(optimizer).get("step", hooked)
     if current is not hooked and hasattr(current, "_wrapped_by_lr_sched"):
         current = getattr(current, "__wrapped__", None)
-    if current is hooked and hasattr(hooked, "hooked") and hasattr(optimizer, "_optimizer_step_pre_hooks"):
+    if current is hooked and hasattr(hooked, "hooked") and takes_hooks(optimizer):
         return hooked.__wrapped__  # type: ignore[union-attr]
     return None
 

@@ -1,0 +1,138 @@
+"""Everything that shim keeps for one initialized optimizer."""
+
+from __future__ import annotations
+
+import weakref
+from collections import defaultdict
+from typing import Any
+
+from torch import Tensor
+
+from shim.core import bulk, masters, session
+from shim.core.alarms import MissedGradients, SkipRun
+from shim.core.gradients import Gradients, Phase
+from shim.core.ledger import Ledger
+from shim.core.master_grads import MasterGrads
+from shim.core.policy import Policy
+from shim.core.ranks import Ranks
+from shim.core.roster import Roster, StateByWeight
+from shim.core.scaler import Scaler
+
+
+class Binding:
+    """Owned by its optimizer, which it refers to weakly: dropping an optimizer frees its memory at once."""
+
+    def __init__(self, optimizer: Any, policy: Policy, scalers: list[Scaler]) -> None:
+        self._optimizer = weakref.ref(optimizer)
+        self.policy = policy
+        self.scalers = scalers
+        self.loss_count = len(scalers)  #: as given to `initialize`
+        #: Wrappers, such as LARC or Lookahead, that share the optimizer's parameter groups.
+        self.wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
+        #: Those that were put round it after `initialize`, and leave the skipping to it.
+        self.late_wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.gradients = Gradients()
+        self.ranks = Ranks()
+        self.missed = MissedGradients()
+        self.skip_run = SkipRun()
+        self.stepping = False
+        self.started = False  #: from the first pass on, edits through `.data` go unseen
+        #: Other optimizers with some of these masters, and the ids of those masters.
+        self.sharers: weakref.WeakKeyDictionary[Binding, frozenset[int]] = weakref.WeakKeyDictionary()
+        #: Ids of shared masters whose gradient this optimizer has used, and has left for the others.
+        self.spent: frozenset[int] = frozenset()
+        self._enrol()
+        self.ledger = Ledger(self.roster.device)
+        session.current.bindings.add(self)
+
+    @property
+    def optimizer(self) -> Any:
+        return self._optimizer()
+
+    def _enrol(self) -> None:
+        masters.alert_watchers()
+        self.roster = Roster(self.optimizer.param_groups, bool(self.policy.masters))
+        self.master_grads = MasterGrads(self.roster.masters)
+        self.adopt_state()
+        mine = frozenset(bulk.ids(self.roster.masters))
+        for other in list(session.current.bindings) if mine else ():
+            if other is not self and (common := mine.intersection(bulk.ids(other.roster.masters))):
+                self.sharers[other] = other.sharers[self] = common
+
+    def adopt_state(self) -> None:
+        """File the optimizer's state under the masters, and let the weights find it there."""
+        if not self.policy.masters:
+            return
+        adopted: dict[int, StateByWeight] = {}
+        for owner in (self.optimizer, *self.wrappers):
+            state = vars(owner).get("state")
+            if not isinstance(state, dict):
+                continue
+            for key in [key for key in state if masters.stand_in(key) is not key]:
+                state[masters.stand_in(key)] = state.pop(key)
+            if type(state) is defaultdict:
+                owner.state = adopted.setdefault(id(state), StateByWeight(state.default_factory, state))
+
+    def refresh_groups(self) -> None:
+        if not self.roster.matches(self.optimizer.param_groups):
+            earlier = self.roster
+            self._enrol()
+            self.roster.inherit(earlier)
+
+    def refresh(self) -> Roster:
+        """Catch up with whatever the script has done to the parameter groups and the weights."""
+        self.refresh_groups()
+        self.roster.follow(everything=not self.started)
+        return self.roster
+
+    def start(self) -> Roster:
+        """`refresh`, ahead of a pass or a step."""
+        roster = self.refresh()
+        if not self.started:
+            self.started = True
+            self.master_grads = MasterGrads(roster.masters)
+            if self.ledger.slots.device != roster.device:  # the model was moved after `initialize`
+                self.ledger = Ledger(roster.device)
+        return roster
+
+    def require_unscaled(self, action: str) -> None:
+        if self.gradients.phase is Phase.IN_BLOCK:
+            raise RuntimeError(
+                f"{action} was called inside amp.scale_loss, where the gradients are still scaled. "
+                "Call it after the `with` block."
+            )
+        if self.gradients.still_delayed():
+            raise RuntimeError(
+                f"{action} was called after a pass with delay_unscale=True, so the gradients are still scaled. "
+                "Give the last pass before it delay_unscale=False."
+            )
+
+    def drop_spent_grads(self, before_pass: bool) -> None:
+        """Forget shared gradients that this optimizer has used. A new pass also ends those that others have."""
+        owners = [self, *self.sharers] if before_pass and self.sharers else [self]
+        if spent := frozenset().union(*(owner.spent for owner in owners)):
+            stale: list[Tensor] = [master for master in self.roster.masters if id(master) in spent]
+            bulk.clear_grads(stale)
+            for owner in (self, *self.sharers):
+                owner.spent -= frozenset(bulk.ids(stale))
+
+    def clear_master_grads_after_step(self) -> None:
+        """A shared master keeps its gradient until each of its optimizers has stepped."""
+        if not self.sharers:
+            self.master_grads.clear()
+            return
+        awaited = frozenset().union(*(common - other.spent for other, common in self.sharers.items()))
+        self.master_grads.clear(keep=awaited)
+        for other, common in self.sharers.items():
+            other.spent -= common - awaited
+        self.spent = awaited
+
+    def zero_grad(self, set_to_none: bool) -> None:
+        """The part of `zero_grad` that the optimizer itself knows nothing of."""
+        self.gradients.discard()
+        if set_to_none:
+            bulk.clear_grads(self.roster.weights)
+            self.master_grads.clear()
+        else:
+            for grad in bulk.present_grads(self.roster.weights):
+                (grad.detach_() if grad.grad_fn else grad.requires_grad_(False)).zero_()

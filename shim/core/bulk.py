@@ -1,0 +1,63 @@
+"""Per-tensor chores as loops that run in C. A model may have thousands of tensors, and these run every step."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable, Sequence
+from itertools import compress, repeat
+from operator import attrgetter, is_not
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shim.torch_private.tensors import get_grad, set_grad, version
+
+dtype_of = attrgetter("dtype")
+layout_of = attrgetter("layout")
+requires_grad = attrgetter("requires_grad")
+
+
+def exhaust(calls: Iterable[Any]) -> None:
+    deque(calls, maxlen=0)
+
+
+def grads(params: Iterable[Tensor]) -> list[Any]:
+    return list(map(get_grad, params))
+
+
+def set_grads(params: Iterable[Tensor], values: Iterable[Tensor | None]) -> None:
+    exhaust(map(set_grad, params, values))
+
+
+def clear_grads(params: Iterable[Tensor]) -> None:
+    set_grads(params, repeat(None))
+
+
+def ids(objects: Iterable[Any]) -> list[int]:
+    """What to compare where == on tensors would compare their values."""
+    return list(map(id, objects))
+
+
+def versions(tensors: Iterable[Tensor]) -> list[int]:
+    return list(map(version, tensors))
+
+
+def any_present(values: Iterable[Any]) -> bool:
+    return any(map(is_not, values, repeat(None)))
+
+
+def where_present(values: list[Any], *others: list[Any]) -> Sequence[list[Any]]:
+    """The parallel lists, without the rows whose `values` entry is None."""
+    mask = list(map(is_not, values, repeat(None)))
+    if all(mask):
+        return values, *others
+    return [list(compress(column, mask)) for column in (values, *others)]
+
+
+def present_grads(params: Iterable[Tensor]) -> list[Tensor]:
+    return where_present(grads(params))[0]
+
+
+def all_dense(tensors: Iterable[Tensor]) -> bool:
+    return set(map(layout_of, tensors)) <= {torch.strided}

@@ -1,0 +1,77 @@
+"""What a step leaves behind while it is captured as a CUDA graph, so that its replays can follow the optimizers."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_ROOM = 1 << 16  # numbers: the settings of several thousand parameter groups
+
+
+def capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def _live(value: Any) -> bool:
+    return isinstance(value, Tensor) and not value.is_cpu
+
+
+class Recording:
+    """The optimizers that a captured step uses, and a place on the device for their settings."""
+
+    def __init__(self, device: torch.device) -> None:
+        # Allocated ahead of the capture: the graph's own memory is overwritten by every replay.
+        self._settings = torch.zeros(_ROOM, dtype=torch.float32, device=device)
+        self._readers: list[Callable[[], Sequence[Any]]] = []
+        self._uploaded: list[float] = []
+        self._used = 0
+        self.optimizers: dict[int, Any] = {}
+
+    def reserve(self, read: Callable[[], Sequence[Any]], size: int) -> Tensor:
+        if self._used + size > _ROOM:
+            raise RuntimeError("This step has too many parameter groups to be captured. Merge groups that are alike.")
+        self._readers.append(read)
+        self._used += size
+        return self._settings[self._used - size : self._used]
+
+    def upload(self) -> None:
+        """Send the optimizers' present settings to the device, if they have changed."""
+        values = [0.0 if _live(value) else float(value) for read in self._readers for value in read()]
+        if values != self._uploaded:
+            staged = torch.tensor(values, dtype=torch.float32, device="cpu")
+            staged = staged.pin_memory() if self._settings.is_cuda else staged
+            self._settings[: self._used].copy_(staged, non_blocking=True)
+            self._uploaded = values
+
+
+_active: Recording | None = None
+
+
+@contextlib.contextmanager
+def into(recording: Recording) -> Iterator[None]:
+    global _active
+    _active = recording
+    try:
+        yield
+    finally:
+        _active = None
+
+
+def note(optimizer: Any) -> None:
+    if _active is not None:
+        _active.optimizers[id(optimizer)] = optimizer
+
+
+def settings(read: Callable[[], Any], device: torch.device) -> Any:
+    """A kernel's settings: by value where that will do, as a device tensor where they may change without the host."""
+    values = read()
+    slot = None if _active is None else _active.reserve(read, len(values))
+    if not any(map(_live, values)):
+        return values if slot is None else slot
+    rest = [torch.full((), 0.0 if _live(v) else float(v), device=device) for v in values] if slot is None else slot
+    parts = [value if _live(value) else other for value, other in zip(values, rest, strict=True)]
+    return torch.stack([part.to(device, torch.float32).reshape(()) for part in parts])

@@ -1,0 +1,46 @@
+"""What one process remembers between calls. It keeps no model or optimizer alive."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from shim.core import casts
+from shim.core.policy import Policy
+from shim.core.scaler import Scaler
+
+if TYPE_CHECKING:
+    from shim.core.binding import Binding
+
+
+@dataclass
+class Session:
+    #: Of the latest call that made scalers. None before `initialize`.
+    policy: Policy | None = None
+    enabled: bool = True
+    scalers: list[Scaler] = field(default_factory=list)
+    verbosity: int = 1
+    #: Turn refusals of senseless options into warnings.
+    lenient: bool = False
+    allow_half_models: bool = False
+    fuse_stock: bool = field(default_factory=lambda: os.environ.get("SHIM_FUSE_STOCK") != "0")
+    #: How many `scale_loss` blocks have been entered.
+    passes: int = 0
+    bindings: weakref.WeakSet[Binding] = field(default_factory=weakref.WeakSet)
+    #: Optimizers that were initialized with `enabled=False`.
+    bypassed: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)
+    #: For naming parameters in messages.
+    models: weakref.WeakSet[nn.Module] = field(default_factory=weakref.WeakSet)
+
+
+current = Session()
+
+
+def reset() -> None:
+    """Go back to how things were before the first `initialize`."""
+    casts.disable()
+    vars(current).update(vars(Session()))

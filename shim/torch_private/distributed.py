@@ -1,0 +1,16 @@
+"""Internals of torch's DistributedDataParallel."""
+
+from __future__ import annotations
+
+from torch import Tensor, nn
+
+
+def reduced_parameters(module: nn.Module) -> list[Tensor]:
+    """The parameters that a DDP round `module` keeps equal across ranks."""
+    ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+    return [parameter for name, parameter in module.named_parameters() if name not in ignored]
+
+
+def is_joining(ddp: nn.parallel.DistributedDataParallel) -> bool:
+    """Whether ranks may run out of data at different times, and so must make no collective call of ours."""
+    return ddp._join_config.enable

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shim import kernels
+
 
 class LARC:
     """Wraps an optimizer, and gives each tensor a rate in proportion to its weights' norm over its gradient's.
@@ -66,7 +68,7 @@ class LARC:
     @torch.no_grad()
     def _rescale(self, weights: list[Any], lr: float | Tensor, decay: float) -> None:
         grads = [weight.grad for weight in weights]
-        weight_norms, grad_norms = _norms(weights), _norms(grads)
+        weight_norms, grad_norms = kernels.squared_norms(weights).sqrt(), kernels.squared_norms(grads).sqrt()
         rates = self.trust_coefficient * weight_norms / (grad_norms + decay * weight_norms + self.eps)
         if self.clip:
             rates = (rates / lr).clamp(max=1)
@@ -75,8 +77,3 @@ class LARC:
             if decay:
                 grad.addcmul_(weight, decays, value=decay)
             grad.mul_(rate)
-
-
-def _norms(tensors: list[Tensor]) -> Tensor:
-    dense = [tensor.coalesce().values() if tensor.is_sparse else tensor for tensor in tensors]
-    return torch.stack([torch.linalg.vector_norm(t, dtype=torch.promote_types(t.dtype, torch.float32)) for t in dense])

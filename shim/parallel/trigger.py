@@ -51,7 +51,12 @@ class Trigger:
     @staticmethod
     def _on_gradient(trigger: "Trigger", index: int, _gradients: object) -> None:
         ddp = trigger._ddp()
-        if ddp is None or not ddp.require_backward_grad_sync:
+        if ddp is None:
+            return
+        reduced = ddp.require_backward_grad_sync
+        if ddp.require_forward_param_sync != reduced:  # as in torch's DDP, it tells whether the last pass was reduced
+            ddp.require_forward_param_sync = reduced
+        if not reduced:
             return
         if not trigger._arrived:
             trigger._queue_end()

@@ -1,0 +1,120 @@
+"""Layer norm and RMS norm with Apex's names. PyTorch's kernels for both are fused, so these only settle dtypes.
+
+Input and weight may differ in dtype. The arithmetic then uses the wider, and the result has the weight's.
+`memory_efficient` is accepted and has no effect.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+Shape = int | Sequence[int]
+
+
+def _shape(normalized_shape: Shape) -> torch.Size:
+    return torch.Size(normalized_shape if isinstance(normalized_shape, Sequence) else [normalized_shape])
+
+
+def fused_layer_norm_affine(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    normalized_shape: Shape,
+    eps: float = 1e-6,
+    memory_efficient: bool = False,
+) -> Tensor:
+    dtype = torch.promote_types(input.dtype, weight.dtype)
+    output = F.layer_norm(input.to(dtype), _shape(normalized_shape), weight.to(dtype), bias.to(dtype), eps)
+    return output.to(weight.dtype)
+
+
+def fused_layer_norm(
+    input: Tensor, normalized_shape: Shape, eps: float = 1e-6, memory_efficient: bool = False
+) -> Tensor:
+    return F.layer_norm(input, _shape(normalized_shape), eps=eps).to(input.dtype)
+
+
+def fused_rms_norm_affine(
+    input: Tensor, weight: Tensor, normalized_shape: Shape, eps: float = 1e-6, memory_efficient: bool = False
+) -> Tensor:
+    dtype = torch.promote_types(input.dtype, weight.dtype)
+    return F.rms_norm(input.to(dtype), list(_shape(normalized_shape)), weight.to(dtype), eps).to(weight.dtype)
+
+
+def fused_rms_norm(input: Tensor, normalized_shape: Shape, eps: float = 1e-6, memory_efficient: bool = False) -> Tensor:
+    return F.rms_norm(input, list(_shape(normalized_shape)), eps=eps).to(input.dtype)
+
+
+mixed_dtype_fused_layer_norm_affine = fused_layer_norm_affine
+mixed_dtype_fused_rms_norm_affine = fused_rms_norm_affine
+
+
+class FusedLayerNormAffineFunction:
+    """Stands in for Apex's autograd function, of which scripts only call `apply`."""
+
+    apply = staticmethod(fused_layer_norm_affine)
+
+
+class _Norm(nn.Module):
+    """Not an `nn.LayerNorm`, as Apex's were not: trainers choose what to decay by that type."""
+
+    weight: nn.Parameter | None
+    bias: nn.Parameter | None
+    _initial_values: tuple[tuple[str, float], ...]
+
+    def __init__(
+        self,
+        normalized_shape: Shape,
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        memory_efficient: bool = False,
+    ) -> None:
+        super().__init__()
+        self.normalized_shape = _shape(normalized_shape)
+        self.eps = eps
+        self.elementwise_affine = elementwise_affine
+        self.memory_efficient = memory_efficient
+        for name, _ in self._initial_values:
+            parameter = nn.Parameter(torch.empty(self.normalized_shape)) if elementwise_affine else None
+            self.register_parameter(name, parameter)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        if self.elementwise_affine:
+            for name, value in self._initial_values:
+                nn.init.constant_(getattr(self, name), value)
+
+    def extra_repr(self) -> str:
+        return f"{tuple(self.normalized_shape)}, eps={self.eps}, elementwise_affine={self.elementwise_affine}"
+
+
+class FusedLayerNorm(_Norm):
+    """Computes what `torch.nn.LayerNorm` does, and has the same state."""
+
+    _initial_values = (("weight", 1.0), ("bias", 0.0))
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.weight is None or self.bias is None:
+            return fused_layer_norm(input, self.normalized_shape, self.eps)
+        return fused_layer_norm_affine(input, self.weight, self.bias, self.normalized_shape, self.eps)
+
+
+class FusedRMSNorm(_Norm):
+    """Computes what `torch.nn.RMSNorm` does, and has the same state."""
+
+    _initial_values = (("weight", 1.0),)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.weight is None:
+            return fused_rms_norm(input, self.normalized_shape, self.eps)
+        return fused_rms_norm_affine(input, self.weight, self.normalized_shape, self.eps)
+
+
+class MixedFusedLayerNorm(FusedLayerNorm):
+    """In Apex only this twin took input and weights of different dtypes."""
+
+
+class MixedFusedRMSNorm(FusedRMSNorm):
+    """In Apex only this twin took input and weights of different dtypes."""

@@ -1,0 +1,61 @@
+import pytest
+import torch
+from torch import nn
+
+import shim as amp
+from shim.normalization import FusedLayerNorm, FusedRMSNorm, MixedFusedLayerNorm, MixedFusedRMSNorm
+from shim.normalization import fused_layer_norm as functions
+
+TWINS = [
+    (FusedLayerNorm, nn.LayerNorm),
+    (MixedFusedLayerNorm, nn.LayerNorm),
+    (FusedRMSNorm, nn.RMSNorm),
+    (MixedFusedRMSNorm, nn.RMSNorm),
+]
+HALF, FLOAT = torch.float16, torch.float32
+
+
+@pytest.mark.parametrize(("ours", "theirs"), TWINS)
+@pytest.mark.parametrize("affine", [True, False])
+@pytest.mark.parametrize(("input_dtype", "weight_dtype"), [(FLOAT, FLOAT), (HALF, HALF), (HALF, FLOAT), (FLOAT, HALF)])
+def test_layers_match_torch(device, ours, theirs, affine, input_dtype, weight_dtype):
+    torch.manual_seed(0)
+    layer = ours((2, 4), eps=0.1, elementwise_affine=affine, memory_efficient=True).to(device, weight_dtype)
+    reference = theirs((2, 4), eps=0.1, elementwise_affine=affine).to(device, torch.float64)
+    torch.testing.assert_close(layer.state_dict(), reference.state_dict(), check_dtype=False)
+    for parameter in layer.parameters():
+        nn.init.normal_(parameter)
+    reference.load_state_dict(layer.state_dict())
+    x, direction = torch.randn(2, 3, 2, 4, device=device).to(input_dtype)
+
+    def results(module, x):
+        output = module(x.requires_grad_())
+        return output, *torch.autograd.grad((output * direction).sum(), [x, *module.parameters()])
+
+    found, want = results(layer, x.clone()), results(reference, x.double())
+    assert found[0].dtype == (weight_dtype if affine else input_dtype)
+    limit = 4e-3 if HALF in (input_dtype, weight_dtype) else 1e-5
+    torch.testing.assert_close(found, want, rtol=limit, atol=limit, check_dtype=False)
+
+
+def test_functions_default_to_a_smaller_eps(device):
+    x = torch.tensor([[0.0, 2e-3]], device=device)
+    weight, bias = torch.tensor([[2.0, 3.0], [1.0, -1.0]], device=device)
+    layer, rms = (x - 1e-3) / 2e-6**0.5, x / 3e-6**0.5
+    torch.testing.assert_close(functions.fused_layer_norm(x, (2,)), layer)
+    torch.testing.assert_close(functions.fused_layer_norm_affine(x, weight, bias, (2,)), layer * weight + bias)
+    torch.testing.assert_close(functions.fused_rms_norm(x, (2,)), rms)
+    torch.testing.assert_close(functions.fused_rms_norm_affine(x, weight, (2,)), rms * weight)
+    applied = functions.FusedLayerNormAffineFunction.apply(x, weight, bias, torch.Size([2]), 1e-6, False)
+    torch.testing.assert_close(applied, layer * weight + bias)
+
+
+@pytest.mark.parametrize("kind", [FusedLayerNorm, FusedRMSNorm])
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_between_half_layers(device, kind, level):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 8), kind(8), nn.Linear(8, 2)).to(device)
+    x = 1000 * torch.randn(3, 4, device=device)  # whose squares are beyond float16
+    want = model(x)
+    amp.initialize(model, opt_level=level, verbosity=0)
+    torch.testing.assert_close(model(x).float(), want, rtol=4e-3, atol=4e-3)

@@ -1,0 +1,1 @@
+"""A differentiable architecture search: the network, its data and its training steps."""

@@ -1,0 +1,10 @@
+#!/usr/bin/env bash
+# Everything that needs no GPU, from a fresh clone. Arguments go to nox.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+export SHIM_TORCH="${SHIM_TORCH:-torch==2.13.0}"
+
+python3 -m venv .nox/runner
+.nox/runner/bin/python -m pip install --quiet nox
+exec .nox/runner/bin/python -m nox "$@"

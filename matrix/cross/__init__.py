@@ -1,0 +1,1 @@
+"""The cross product of models, losses, optimizers, opt levels and overflows."""

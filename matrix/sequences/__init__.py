@@ -1,0 +1,1 @@
+"""Random sequences of API calls, checked against the oracle."""

@@ -1,0 +1,10 @@
+import pytest
+
+from matrix.harness.program import LEVELS
+from matrix.sequences.machine import explore
+
+
+@pytest.mark.parametrize("level", LEVELS)
+def test_any_sequence_of_calls(level, device, pytestconfig):
+    # Shrinking replays a failure hundreds of times, which is slow on a GPU that many workers share.
+    explore(level, device, examples=20 + 10 * pytestconfig.getoption("--rounds"), shrink=device == "cpu")

@@ -1,0 +1,164 @@
+"""`nox` runs every check that needs no GPU, and `nox -l` lists the rest. Arguments after `--` go to the tool.
+
+Torch is gigabytes and the extension takes minutes to build, so the sessions share one environment, .nox/shared.
+SHIM_TORCH, a requirement such as "torch==2.13.0", chooses its torch.
+"""
+
+import hashlib
+import os
+import runpy
+import shutil
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import nox
+
+ROOT = Path(__file__).parent
+TOOLS = ("ruff~=0.17.8", "mypy~=2.5.0", "uv")
+LEVELS = ("O0", "O1", "O2", "O3", "O4", "O5")
+FAMILIES = {"cross": LEVELS, "sequences": LEVELS, "darts": LEVELS, "distributed": ("O1", "O2")}
+CELLS = [(family, level) for family, levels in FAMILIES.items() for level in levels]
+TORCHES = {"oldest": "torch==2.11.0", "newest": "torch"}
+DOWNSTREAM = runpy.run_path(str(ROOT / "matrix/downstream/environments.py"))["ENVIRONMENTS"]
+
+nox.needs_version = ">=2025.2.9"
+nox.options.default_venv_backend = "none"
+nox.options.sessions = ["lint", "types", "tests", "matrix", "downstream"]
+
+
+class Environment:
+    """A virtual environment that outlives sessions, and repeats a step only when what it depends on has changed."""
+
+    def __init__(self, session: nox.Session, name: str = "shared", torch: str | None = None) -> None:
+        self.session, self.home = session, ROOT / ".nox" / name
+        self.torch = torch or os.environ.get("SHIM_TORCH", "torch")
+        self.python = self.home / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+        self.once("venv", sys.version, lambda: session.run(sys.executable, "-m", "venv", "--clear", self.home))
+
+    def once(self, step: str, inputs: object, action: Callable[[], object]) -> None:
+        stamp, digest = self.home / f"{step}.done", hashlib.sha256(repr(inputs).encode()).hexdigest()
+        if not (stamp.exists() and stamp.read_text() == digest):
+            stamp.unlink(missing_ok=True)
+            action()
+            stamp.write_text(digest)
+
+    def run(self, *arguments: str | Path, path: Sequence[Path] = ()) -> None:
+        variables = {"PYTHONPATH": os.pathsep.join(map(str, path)) or None}
+        self.session.run(self.python, "-m", *arguments, env=variables)
+
+    def install(self, step: str, *arguments: str) -> "Environment":
+        self.once(step, arguments, lambda: self.run("pip", "install", "--quiet", *arguments))
+        return self
+
+    def with_tools(self) -> "Environment":
+        return self.install("tools", *TOOLS)
+
+    def with_extra(self, extra: str) -> "Environment":
+        return self.install(extra, self.torch, *nox.project.load_toml()["project"]["optional-dependencies"][extra])
+
+    def with_extension(self) -> "Environment":
+        """Python code is imported from the checkout, so only the extension's sources call for another build."""
+        files = sorted(path for path in (ROOT / "csrc").rglob("*") if path.is_file())
+        sources = [(path.name, path.read_bytes()) for path in (ROOT / "pyproject.toml", *files)]
+        self.once("build", sources, lambda: self.run("pip", "install", "--no-deps", "--force-reinstall", ROOT))
+        return self
+
+    def pytest(self, *arguments: str, path: Sequence[Path] = ()) -> None:
+        """The checkout leads the path, so that child processes too import it and not the installed copy."""
+        self.with_extra("test").with_extension()
+        self.run("pytest", "-q", *arguments, *self.session.posargs, path=(ROOT, *path))
+
+    def matrix(self, report: str, *arguments: str) -> None:
+        self.pytest("-n", "auto", "--dist=worksteal", f"--report=reports/{report}", *arguments)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Ruff's checks and format."""
+    environment = Environment(session).with_tools()
+    environment.run("ruff", "check", ".")
+    environment.run("ruff", "format", "--check", ".")
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """Mypy on the package."""
+    Environment(session).with_tools().with_extra("test").run("mypy", *session.posargs)
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Unit and property tests."""
+    Environment(session).pytest("-n", "auto", "--dist=loadscope", "--junitxml=reports/tests.xml", "tests")
+
+
+@nox.session
+def matrix(session: nox.Session) -> None:
+    """Every family at every opt level, and the planted faults."""
+    Environment(session).matrix("matrix", "matrix")
+
+
+@nox.session
+@nox.parametrize("family, level", CELLS, ids=[f"{family}-{level}" for family, level in CELLS])
+def cell(session: nox.Session, family: str, level: str) -> None:
+    """One family at one opt level."""
+    Environment(session).matrix(f"{family}-{level}", f"matrix/{family}", f"--opt-level={level}")
+
+
+@nox.session
+@nox.parametrize("name", list(FAMILIES), ids=list(FAMILIES))
+def family(session: nox.Session, name: str) -> None:
+    """One family at every opt level."""
+    Environment(session).matrix(name, f"matrix/{name}")
+
+
+@nox.session
+@nox.parametrize("name", LEVELS, ids=LEVELS)
+def level(session: nox.Session, name: str) -> None:
+    """Every family at one opt level."""
+    Environment(session).matrix(name, *(f"matrix/{family}" for family in FAMILIES), f"--opt-level={name}")
+
+
+@nox.session
+def faults(session: nox.Session) -> None:
+    """Plant faults in shim, and prove that the matrix catches each."""
+    Environment(session).matrix("faults", "matrix/faults")
+
+
+@nox.session
+@nox.parametrize("name", list(DOWNSTREAM), ids=list(DOWNSTREAM))
+def downstream(session: nox.Session, name: str) -> None:
+    """A real trainer that was written for Apex."""
+    environment, wanted = Environment(session).with_tools(), DOWNSTREAM[name]
+    target = environment.home / name
+
+    def install() -> None:
+        shutil.rmtree(target, ignore_errors=True)
+        # uv, because pip refuses the metadata of Catalyst's releases.
+        options = ("--quiet", "--no-deps", f"--python={environment.python}", f"--target={target}")
+        environment.run("uv", "pip", "install", *options, *wanted.requirements)
+
+    environment.once(name, wanted.requirements, install)
+    environment.pytest(f"--report=reports/{name}", wanted.tests, path=[target])
+
+
+@nox.session
+@nox.parametrize("which", list(TORCHES), ids=list(TORCHES))
+def torch(session: nox.Session, which: str) -> None:
+    """The tests and the matrix on another torch, in an environment of its own."""
+    environment = Environment(session, which, TORCHES[which])
+    environment.run("pip", "install", "--quiet", "--upgrade", environment.torch)
+    environment.matrix(f"torch-{which}", "tests", "matrix")
+
+
+@nox.session
+def gpu(session: nox.Session) -> None:
+    """The tests and a larger matrix. Fails where there is no GPU."""
+    Environment(session).matrix("gpu", "--require-gpu", "--rounds=4", "tests", "matrix")
+
+
+@nox.session
+def benchmarks(session: nox.Session) -> None:
+    """Time shim beside float32 and torch.amp."""
+    Environment(session).with_extra("benchmarks").with_extension().run("benchmarks", *session.posargs)

@@ -133,6 +133,7 @@ def _answer(call):
         function, args, kwargs = pickle.loads(call)
         with warnings.catch_warnings():
             warnings.simplefilter("error")
+            warnings.filterwarnings("ignore", "Attempting to run cuBLAS")  # torch, in a process's first backward
             result = function(*args, **kwargs)
         session.reset()
         return pickle.dumps((result, None))

@@ -1,0 +1,149 @@
+"""The benchmarks run, measure real steps of the stated models, and report honestly. Nothing here is timed."""
+
+import json
+import math
+from xml.etree import ElementTree
+
+import pytest
+import torch
+
+import shim as amp
+from benchmarks import darts, measure, report, suites, workloads
+from benchmarks.__main__ import SUITES, main
+from benchmarks.contenders import CONTENDERS, SCALE
+
+
+def test_smoke_run(device, tmp_path):
+    assert main(["--smoke", "--device", device, "--out", str(tmp_path), "--suites", *SUITES]) == 0
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert results["environment"]["torch"] == torch.__version__
+    verdicts = report.verdicts(results["suites"])
+    assert len(verdicts) == sum(len(target.rows) * len(target.contenders) for target in report.TARGETS)
+    assert all(row[-1] in ("met", "missed") for row in verdicts if device == "cuda" or row[0] != "memory")
+    assert "## Targets" in (tmp_path / "results.md").read_text()
+    profile = (tmp_path / "profile.txt").read_text()
+    assert "== DARTS, shim O2, whole step" in profile
+    assert device == "cpu" or not amp.kernels.is_native(torch.device(device)) or "shim::" in profile
+
+
+def test_darts_smoke_run(device, tmp_path):
+    darts.main(["--smoke", "--device", device, "--out", str(tmp_path), "--models", "5", "--levels", "O1", "O2"])
+    results = json.loads((tmp_path / "darts.json").read_text())
+    assert [row["models"] for row in results["series"]] == [1, 2, 3, 4, 5]
+    assert [row["first order"] > 0.99 for row in results["cosines"]] == [True] * 4
+
+
+@pytest.mark.parametrize(
+    ("name", "tensors", "elements"),
+    [
+        ("resnet", 161, 25_557_032),
+        ("bert", 201, 109_483_778),
+        ("gpt2", 292, 354_823_168),
+        ("elements", 161, 255_570_320),
+    ],
+)
+def test_models_have_the_published_sizes(name, tensors, elements):
+    with torch.device("meta"):
+        shapes = workloads.shapes(name, tiny=False)
+    assert (len(shapes), sum(math.prod(shape) for shape, _ in shapes)) == (tensors, elements)
+
+
+@pytest.mark.parametrize("name", ["resnet", "bert"])
+def test_contenders_take_the_same_steps(name, device):
+    workload = workloads.stand_in(name, device, tiny=True)
+    start = torch.nn.utils.parameters_to_vector(workload.build()[1])
+    moves = {}
+    for title in (title for title in CONTENDERS if "captured" not in title):
+        contender = CONTENDERS[title](workload)
+        for _ in range(2):
+            suites.time_span(contender)
+        groups = contender.optimizer.param_groups
+        moves[title] = torch.nn.utils.parameters_to_vector(groups[0]["params"]) - start
+    errors = {title: ((move - moves["float32"]).norm() / move.norm()).item() for title, move in moves.items()}
+    assert all(error < 0.01 for error in errors.values()), errors
+
+
+def test_contenders_share_neither_casts_nor_scalers(device):
+    workload = workloads.stand_in("resnet", device, tiny=True)
+    o1, o2, later = (CONTENDERS[title](workload) for title in ("shim O1", "shim O2", "shim O2"))
+    square = torch.ones(2, 2, device=device)
+    for contender, dtype in (o2, torch.float32), (o1, torch.float16), (o2, torch.float32):
+        with contender.running():
+            assert (square @ square).dtype == dtype
+
+    workload.model.args[1][0].fill_(torch.inf)
+    o2.step()
+    assert [amp.status(c.optimizer).loss_scale for c in (o1, o2, later)] == [SCALE, SCALE / 2, SCALE]
+
+
+@pytest.mark.parametrize("title", ["torch.amp stock", "torch.amp fused", "shim O1", "shim O2"])
+def test_a_skipped_step_is_not_a_result(title, device):
+    workload = workloads.whole("resnet", device, tiny=True)
+    workload.batch[0].fill_(torch.inf)
+    rows = suites.race(workload, (title,), lambda contender: suites.time_steps(contender, 1), 0, 1)
+    assert "skipped" in rows["ResNet-50"][title]["error"]
+
+
+def test_contenders_take_turns_and_outlive_a_failure(capsys):
+    calls = []
+
+    def sampler(name, values):
+        return lambda: calls.append(name) or values.pop(0)
+
+    setups = {"a": lambda: sampler("a", [99, 1, 3, 2]), "b": lambda: sampler("b", [5, 5]), "c": lambda: 1 / 0}
+    row = measure.interleave(setups, warmup=1, repeats=3)
+    assert "".join(calls) == "abbaaba"
+    assert row["a"] == {"median": 2, "low": 1.5, "high": 2.5, "samples": [1, 3, 2]}
+    assert row["b"]["error"].startswith("IndexError")
+    assert row["c"]["error"].startswith("ZeroDivisionError")
+    assert "c failed" in capsys.readouterr().out
+
+
+@pytest.fixture
+def results():
+    def row(**medians):
+        names = {"fused": "torch.amp fused", "o1": "shim O1", "o2": "shim O2", "copy": "device copy"}
+        return {names.get(key, key): measure.summary([value]) for key, value in medians.items()}
+
+    found = {
+        "bandwidth": {"GPT-2 medium": row(copy=100, Adam=95, unscale=80)},
+        "step": {"BERT-base": {**row(fused=30, o2=20), "shim O1": {"error": "RuntimeError: no"}}},
+        "memory": {"DARTS": row(fused=100, o1=110, o2=90)},
+    }
+    return {"environment": {"device": "a GPU", "torch": "2"}, "smoke": False, "suites": found}
+
+
+def test_ratios_point_the_right_way(results):
+    assert [(row[2], *row[-2:]) for row in report.verdicts(results["suites"])] == [
+        ("Adam", "0.950x", "met"),
+        ("unscale", "0.800x", "missed"),
+        ("shim O1", "not measured", ""),
+        ("shim O2", "1.500x", "met"),
+        ("shim O1", "1.100x", "missed"),
+        ("shim O2", "0.900x", "met"),
+    ]
+    assert "- step, BERT-base, shim O1: RuntimeError: no" in report.markdown(results)
+
+
+def test_chart_shows_the_measured_ratios(results, tmp_path):
+    from benchmarks import chart  # matplotlib is slow to import
+
+    (tmp_path / "results.json").write_text(json.dumps(results))
+    chart.main([str(tmp_path / "results.json"), str(tmp_path / "chart.svg")])
+    words = set(ElementTree.parse(tmp_path / "chart.svg").getroot().itertext())
+    assert {"BERT-base", "1.50", "shim O2, unedited script"} <= words
+    assert "shim O1, unedited script" not in words
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--device cpu", "need a CUDA device"),
+        ("--smoke --repeats 0", "at least 1"),
+        ("--smoke --suites step --workloads gpt2", "step has resnet, bert, darts"),
+    ],
+)
+def test_bad_options_are_named(options, message, capsys):
+    with pytest.raises(SystemExit):
+        main(options.split())
+    assert message in capsys.readouterr().err

@@ -25,6 +25,15 @@ SHIM_BOTH To bit_cast(const From& from) {
 
 SHIM_BOTH bool non_finite(float x) { return !(fabsf(x) <= 3.402823466e38f); }
 
+// A product that is never fused into the next addition, so a clipped gradient is the same whichever kernel scales it.
+SHIM_BOTH float rounded_product(float a, float b) {
+#ifdef __CUDA_ARCH__
+  return __fmul_rn(a, b);
+#else
+  return a * b;
+#endif
+}
+
 #ifdef __CUDACC__
 inline void check(cudaError_t status) {
   if (status == cudaSuccess) return;

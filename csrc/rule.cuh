@@ -51,7 +51,8 @@ SHIM_BOTH R make_rule(const Shared& shared, void* const* data, unsigned dtypes, 
   constexpr int last = R::kColumns - 1;
   if ((R::access(last) & kSingle) && data[last]) info.counter = *static_cast<const float*>(data[last]);
   float values[kMaxSettings] = {};
-  for (int i = 0; i != kSettingsOf<R>; ++i) values[i] = shared.device_settings ? shared.device_settings[i] : shared.settings[i];
+  for (int i = 0; i != kSettingsOf<R>; ++i)
+    values[i] = shared.device_settings ? shared.device_settings[i] : shared.settings[i];
   return R(bit_cast<typename R::Settings>(values), info);
 }
 

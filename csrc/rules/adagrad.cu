@@ -14,7 +14,7 @@ struct Adagrad : Rule<kIn, kInOut, kState, kOut | kOptional> {
       : factor(row.factor), lr(s.lr), eps(s.eps), early_decay(s.decoupled ? 0 : s.decay),
         late_decay(s.decoupled ? s.decay : 0) {}
   SHIM_BOTH void operator()(float* x, Findings&) const {
-    const float g = x[kGrad] * factor + early_decay * x[kWeight];
+    const float g = rounded_product(x[kGrad], factor) + early_decay * x[kWeight];
     x[kTotal] += g * g;
     x[kCopy] = x[kWeight] -= lr * (g / (sqrtf(x[kTotal]) + eps) + late_decay * x[kWeight]);
   }

@@ -24,7 +24,7 @@ struct Moments {
     unbias_root2 = 1 / sqrtf(-expm1f(t * log1pf(-s.fade2)));
   }
   SHIM_BOTH void advance(float grad, float weight, float& mean, float& variance) const {
-    float g = grad * factor;
+    float g = rounded_product(grad, factor);
     if (early_decay) g += early_decay * weight;
     mean = beta1 * mean + share * g;
     variance = beta2 * variance + fade2 * g * g;

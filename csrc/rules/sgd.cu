@@ -21,7 +21,7 @@ struct Sgd : Rule<kIn, kInOut, kState | kOptional, kOut | kOptional, kCounter | 
     look_ahead = s.nesterov && row.dtype(kMomentum) != kAbsent ? s.momentum : 0;
   }
   SHIM_BOTH void operator()(float* x, Findings&) const {
-    float g = x[kGrad] * factor;
+    float g = rounded_product(x[kGrad], factor);
     if (early_decay) g += early_decay * x[kWeight];
     x[kMomentum] = keep * x[kMomentum] + share * g;
     float direction = look_ahead ? g + look_ahead * x[kMomentum] : x[kMomentum];

@@ -19,7 +19,8 @@ _STRUCTURAL = ("momentum", "dampening", "weight_decay", *stock.UNCOVERED)
 
 def _fingerprint(optimizer: Any) -> tuple[list[Any], list[Any]]:
     """What a graph has baked in: the objects whose memory it uses, and the choices that were made."""
-    objects, choices = [optimizer.state], []
+    objects: list[Any] = [optimizer.state]
+    choices: list[Any] = []
     for group in optimizer.param_groups:
         objects += [group, *group["params"], *(value for value in group.values() if isinstance(value, Tensor))]
         choices.append([isinstance(value := group.get(name), Tensor) or bool(value) for name in _STRUCTURAL])

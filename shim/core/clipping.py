@@ -19,6 +19,7 @@ def clip_norm(
     """`bindings` is parallel to `optimizers`, or empty if they are not under shim's control."""
     for binding in bindings:
         binding.require_unscaled("amp.clip_grad_norm_")
+        binding.refresh_groups()
     if not bindings or norm_type != 2 or error_if_nonfinite:
         params = {id(p): p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
         return torch.nn.utils.clip_grad_norm_(list(params.values()), max_norm, norm_type, error_if_nonfinite)

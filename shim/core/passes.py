@@ -107,6 +107,7 @@ def scaled(
             return
         scaler.overflow.zero_()
         for binding in bindings:
+            binding.ranks.reduce_earlier(binding.gradients)  # the block itself may have turned the all-reduce on
             binding.missed.after_unscaling(binding.gradients.close(scale, scaler.overflow, binding.master_grads))
             binding.ranks.after_unscaling()
             if binding.sharers:  # another optimizer may change these gradients unseen

@@ -101,13 +101,17 @@ class Ranks:
                 masters.round_unless_loaded(weight)
 
     def before_backward(self, gradients: Gradients) -> None:
-        """DDP will reduce this pass alone, so reduce what earlier passes under `no_sync` have left."""
         for link, ddp in self._live():
             if ddp.gradient_as_bucket_view:  # the coming backward overwrites the buckets
                 gradients.earlier = [
                     grad.clone() if grad is not None and id(param) in link.members else grad
                     for param, grad in zip(gradients.direct, gradients.earlier, strict=True)
                 ]
+        self.reduce_earlier(gradients)
+
+    def reduce_earlier(self, gradients: Gradients) -> None:
+        """DDP reduces this pass alone, so reduce what earlier passes under `no_sync` have left."""
+        for link, ddp in self._live():
             # The first flag is what the script asks for now; the second, what the last forward was told.
             flags = ddp.require_backward_grad_sync, ddp.require_forward_param_sync
             if link.unreduced and any(flags):

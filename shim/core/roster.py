@@ -33,7 +33,7 @@ class StateByWeight(defaultdict[Any, Any]):
         return super().__contains__(key) or super().__contains__(masters.stand_in(key))
 
     def get(self, key: Any, default: Any = None) -> Any:
-        return self[key] if key in self else default
+        return super().get(key if super().__contains__(key) else masters.stand_in(key), default)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return defaultdict, (self.default_factory,), None, None, iter(self.items())

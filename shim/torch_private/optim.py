@@ -8,7 +8,7 @@ from typing import Any
 from torch.optim import optimizer as _optimizer
 
 
-def allow_foreach(tensor_type: type) -> None:
+def allow_foreach(tensor_type: Any) -> None:
     """Let torch's optimizers keep their multi-tensor path for a Parameter subclass."""
     _optimizer._foreach_supported_types.append(tensor_type)
 

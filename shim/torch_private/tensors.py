@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_GRAD: Any = torch._C.TensorBase.grad
+_BASE: Any = torch._C.TensorBase
 
 #: These are C callables, so that `map` over a thousand tensors runs no Python.
-get_grad: Callable[[Tensor], Any] = _GRAD.__get__
-set_grad: Callable[[Tensor, Tensor | None], None] = _GRAD.__set__
+get_grad: Callable[[Tensor], Any] = _BASE.grad.__get__
+set_grad: Callable[[Tensor, Tensor | None], None] = _BASE.grad.__set__
 version: Callable[[Tensor], int] = attrgetter("_version")
-use_count: Callable[[Tensor], int] = torch._C.TensorBase._use_count
+use_count: Callable[[Tensor], int] = _BASE._use_count
 
 
 def storage_use_count(storage: torch.UntypedStorage) -> int:

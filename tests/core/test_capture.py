@@ -1,0 +1,143 @@
+"""A captured step does what the eager one does."""
+
+import copy
+import math
+
+import pytest
+import torch
+from torch import nn
+
+import shim as amp
+from shim.core import recording
+from shim.optimizers import FusedAdam, FusedLAMB, FusedNovoGrad, FusedSGD
+
+OPTIMIZERS = {
+    "SGD": lambda p: torch.optim.SGD(p, 0.1, momentum=0.9),
+    "AdamW": lambda p: torch.optim.AdamW(p, 0.01),
+    "FusedSGD": lambda p: FusedSGD(p, 0.1, momentum=0.9, dampening=0.1),
+    "FusedAdam": lambda p: FusedAdam(p, 0.01),
+    "FusedLAMB": lambda p: FusedLAMB(p, 0.01),
+    "FusedNovoGrad": lambda p: FusedNovoGrad(p, 0.01),
+}
+
+
+def build(kind, level, device="cuda", clip=amp.clip_grad_norm_, set_to_none=True):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.Tanh(), nn.Linear(16, 1)).to(device)
+    optimizer = OPTIMIZERS[kind](model.parameters())
+    amp.initialize(model, optimizer, opt_level=level, loss_scale="dynamic", max_loss_scale=1024)
+    amp._amp_state.loss_scalers[0]._scale_seq_len = 3
+
+    def step(x, boost):
+        optimizer.zero_grad(set_to_none=set_to_none)
+        loss = (model(x).float() - x[:, :1]).square().mean()
+        with amp.scale_loss(loss * boost, optimizer) as scaled:
+            scaled.backward()
+        clip(optimizer, 0.25)
+        optimizer.step()
+        return loss
+
+    return model, optimizer, step
+
+
+def inputs(i, size=16, device="cuda"):
+    x = torch.randn(size, 8, generator=torch.Generator().manual_seed(i))
+    return x.to(device), torch.tensor(math.inf if i in (0, 6, 7, 15) else 1.0, device=device)
+
+
+def torch_clip(optimizer, max_norm):
+    nn.utils.clip_grad_norm_(amp.master_params(optimizer), max_norm)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+@pytest.mark.parametrize("level", ["O1", "O2"])
+@pytest.mark.parametrize("style", [{}, {"clip": torch_clip, "set_to_none": False}], ids=["ours", "old"])
+def test_replays_follow_skips_growth_and_schedules(kind, level, style, capsys):
+    outcomes = []
+    for enabled in (False, True):
+        model, optimizer, step = build(kind, level, **style)
+        calls, history = [], []
+        counted = amp.capture(lambda *args, step=step, calls=calls: (calls.append(1), step(*args))[1], enabled=enabled)
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.05, total_steps=30)  # moves the momentum too
+        for i in range(24):
+            history.append(counted(*inputs(i, size=4 if i % 5 == 4 else 16)).detach())
+            schedule.step()
+        assert len(calls) == (8 if enabled else 24)
+        outcomes.append((history, model.state_dict(), amp.status(optimizer), capsys.readouterr().out))
+    torch.testing.assert_close(outcomes[1][:2], outcomes[0][:2], rtol=0, atol=0)
+    assert outcomes[1][2:] == outcomes[0][2:]
+    assert outcomes[1][2].steps_skipped == outcomes[1][3].count("Skipping step") == 4
+
+
+@pytest.mark.gpu
+def test_loading_and_editing_between_replays():
+    outcomes = []
+    for enabled in (False, True):
+        model, optimizer, step = build("AdamW", "O2")
+        step = amp.capture(step, warmup=1, enabled=enabled)
+        for i in range(14):
+            step(*inputs(i))
+            if i == 3:
+                saved = copy.deepcopy([model.state_dict(), optimizer.state_dict(), amp.state_dict()])
+            elif i == 8:
+                for owner, state in zip((model, optimizer, amp), saved, strict=True):
+                    owner.load_state_dict(state)
+            elif i == 11:
+                nn.init.zeros_(model[0].bias)
+        outcomes.append(model.state_dict())
+    torch.testing.assert_close(*outcomes, rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+def test_replays_never_wait(no_waiting):
+    _, optimizer, step = build("AdamW", "O2")
+    step, batch = amp.capture(step), inputs(1)
+    for _ in range(4):
+        step(*batch)
+    with no_waiting():
+        for lr in range(9):
+            optimizer.param_groups[0]["lr"] = lr / 1000
+            step(*batch)
+    assert amp.status(optimizer).steps_taken == 13
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_what_cannot_be_captured_is_refused():
+    _, optimizer, step = build("AdamW", "O2")
+    step = amp.capture(step, warmup=1)
+    with pytest.raises(ValueError, match="a tensor on cpu"):
+        step(*inputs(1, device="cpu"))
+    amp.fuse_stock_optimizers(False)
+    step(*inputs(1))
+    with pytest.raises(RuntimeError, match="takes its own step"):
+        step(*inputs(2))
+    assert amp.status(optimizer).steps_taken == 1
+
+
+def test_needs_a_gpu_unless_disabled(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert amp.capture(print, enabled=False) is print
+    with pytest.raises(RuntimeError, match="needs a CUDA device"):
+        amp.capture(print)
+
+
+def test_recorded_settings_follow_their_source(device):
+    group, log = {"lr": 0.5}, recording.Recording(torch.device(device))
+    with recording.into(log):
+        first = recording.settings(lambda: (group["lr"], True), torch.device(device))
+        second = recording.settings(lambda: (2,), torch.device(device))
+    for group["lr"] in (0.5, 0.25):
+        log.upload()
+        assert (first.tolist(), second.tolist()) == ([group["lr"], 1], [2])
+
+
+@pytest.mark.gpu
+def test_a_learning_rate_on_the_gpu_is_read_there(no_waiting):
+    weight = torch.ones(2, device="cuda", requires_grad=True)
+    weight.grad = torch.ones_like(weight)
+    optimizer = FusedSGD([weight], lr=torch.tensor(0.25, device="cuda"))
+    with no_waiting():
+        optimizer.step()
+    assert weight.tolist() == [0.75, 0.75]

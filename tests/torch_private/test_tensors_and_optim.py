@@ -1,0 +1,87 @@
+"""Fails when torch changes a private name that the core relies on."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.join import Join
+
+from shim.core.masters import Master
+from shim.torch_private import distributed, optim, tensors
+
+
+@pytest.fixture
+def sgd():
+    return torch.optim.SGD([torch.ones(1, requires_grad=True)], 0.1)
+
+
+def test_grad_and_version():
+    tensor, grad = torch.ones(2), torch.ones(2)
+    tensors.set_grad(tensor, grad)
+    assert tensors.get_grad(tensor) is tensor.grad is grad
+    assert tensors.version(tensor) + 1 == tensors.version(tensor.add_(1))
+
+
+def test_use_counts_see_other_holders():
+    tensor, owner = torch.ones(2), torch.ones(2)
+    storage = tensor.untyped_storage()
+    before = tensors.use_count(tensor), tensors.storage_use_count(storage)
+    owner.grad, alias = tensor, tensor.data
+    assert (tensors.use_count(tensor), tensors.storage_use_count(storage)) == (before[0] + 1, before[1] + 1)
+    assert alias.data_ptr() == tensor.data_ptr()
+
+
+def test_masters_keep_the_foreach_path(monkeypatch):
+    from torch.optim import optimizer
+
+    monkeypatch.setattr(optimizer, "_get_foreach_kernels_supported_devices", lambda: ["cpu"])
+    assert optimizer._default_to_fused_or_foreach([Master(torch.ones(1))], False) == (False, True)
+
+
+def test_hooks_can_be_taken_off_a_step_and_put_on_another(sgd):
+    heard = []
+    assert optim.takes_hooks(sgd) and not optim.has_post_hooks(sgd)
+    sgd.register_step_post_hook(lambda *_: heard.append("hook"))
+    assert optim.has_post_hooks(sgd)
+    optim.bare_step(sgd)(sgd)
+    optim.with_step_hooks(lambda _: heard.append("step"))(sgd)
+    assert heard == ["step", "hook"]
+
+
+def test_only_a_schedulers_wrapper_is_seen_through(sgd):
+    bare = optim.bare_step(sgd)
+    torch.optim.lr_scheduler.StepLR(sgd, 1)
+    assert optim.bare_step(sgd) is bare
+    sgd.step = lambda: None
+    assert optim.bare_step(sgd) is None
+
+
+def test_a_marked_step_keeps_schedulers_quiet(sgd):
+    sgd.step = step = optim.reports_to_schedulers(lambda: optim.note_step(sgd))
+    schedule = torch.optim.lr_scheduler.StepLR(sgd, 1)
+    sgd.step()
+    schedule.step()
+    assert sgd.step is step
+
+
+def test_grad_scaler_hands_over_its_tensors(sgd):
+    seen, scaler = [], torch.amp.GradScaler("cpu", init_scale=4)
+    optim.accept_grad_scaler(sgd)
+    sgd.step = lambda: seen.extend([sgd.grad_scale.item(), sgd.found_inf.item()])
+    scaler.scale(sgd.param_groups[0]["params"][0].sum()).backward()
+    scaler.step(sgd)
+    assert seen == [4, 0]
+
+
+def test_ddp_ignores_and_joins():
+    model = nn.Linear(1, 1)
+    nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["bias"])
+    assert [id(p) for p in distributed.reduced_parameters(model)] == [id(model.weight)]
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        ddp = nn.parallel.DistributedDataParallel(model)
+        assert not distributed.is_joining(ddp)
+        with Join([ddp]):
+            assert distributed.is_joining(ddp)
+    finally:
+        dist.destroy_process_group()

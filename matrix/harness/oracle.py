@@ -36,8 +36,6 @@ class Weight:
         #: What the optimizers step. Its `.grad` is the true, unscaled gradient.
         self.master = value.float() if mastered and dtype != torch.float32 else self.value
         self.scaled: torch.Tensor | None = None  #: gradient that no exit from `scale_loss` has unscaled yet
-        self.owners: set[int] = set()
-        self.used_by: set[int] = set()  #: the owners that have stepped since the last pass
         self.roundings = 0  #: steps taken in half precision, each of which may round the other way elsewhere
 
     @property
@@ -73,20 +71,18 @@ class Oracle:
             scaler.value = first
 
         self.owned = [list(models) for models in setup.owners]
-        self.optimizers = [
-            reference_optimizer(setup.optimizer, [self._group(index, model) for model in models])
-            for index, models in enumerate(setup.owners)
-        ]
+        self.optimizers = [reference_optimizer(setup.optimizer, [*map(self._group, models)]) for models in self.owned]
         self.must_skip: set[int] = set()
         self.tolerance = EXACT  #: grows once a norm has been taken of half gradients
 
-    def _group(self, optimizer: int, model: int) -> dict:
-        for weight in self.models[model]:
-            weight.owners.add(optimizer)
+    def _group(self, model: int) -> dict:
         return {"params": [weight.master for weight in self.models[model]], **program.group_options(model)}
 
     def _weights(self, models) -> list[Weight]:
         return [weight for model in models for weight in self.models[model]]
+
+    def _stepped_by(self, optimizers) -> list[Weight]:
+        return self._weights({model for optimizer in optimizers for model in self.owned[optimizer]})
 
     def _near(self, tensor: torch.Tensor | None, slack: float = 0.0, dtype: torch.dtype | None = None) -> Near | None:
         if tensor is None:
@@ -115,7 +111,7 @@ class Oracle:
         trained = [weight for weight in self._weights(loss.models) if weight.value.requires_grad]
         gradients = torch.autograd.grad(total * scale.value, [weight.value for weight in trained]) if trained else ()
         for weight, gradient in zip(trained, gradients, strict=True):
-            if weight.owners & set(loss.optimizers):
+            if weight in self._stepped_by(loss.optimizers):
                 weight.scaled = gradient if weight.scaled is None else weight.scaled + gradient
             elif not weight.mastered:
                 weight.add_gradient(gradient)  # nobody was asked to unscale it
@@ -127,11 +123,11 @@ class Oracle:
 
     def _unscale(self, optimizers: tuple[int, ...], loss_id: int) -> None:
         scale, overflow = self.scales[loss_id], False
-        for weight in self._weights({model for optimizer in optimizers for model in self.owned[optimizer]}):
+        for weight in self._stepped_by(optimizers):
             if weight.scaled is not None:
                 overflow |= not weight.scaled.isfinite().all()
                 weight.add_gradient(weight.scaled.float() / scale.value)
-                weight.scaled, weight.used_by = None, set()
+                weight.scaled = None
         if not self.idle(loss_id) and scale.update(overflow):
             self.must_skip.update(optimizers)
 
@@ -167,13 +163,11 @@ class Oracle:
             if not skipped:
                 self.optimizers[optimizer].step()
             for weight in self._weights(self.owned[optimizer]):
-                weight.used_by.add(optimizer)
-                if not weight.mastered:
-                    weight.roundings += not skipped and weight.value.dtype != torch.float32
-                    continue
+                weight.roundings += not skipped and weight.master.dtype != torch.float32
+        for weight in self._stepped_by(optimizers):  # only now, since two optimizers may share a master
+            if weight.mastered:
                 weight.assign(weight.master)
-                if weight.used_by == weight.owners:
-                    weight.master.grad = None
+                weight.master.grad = None
         return seen
 
     def state(self) -> dict:
@@ -191,7 +185,7 @@ class Oracle:
 
     def add_group(self, optimizer: int, model: int) -> dict:
         self.owned[optimizer].append(model)
-        self.optimizers[optimizer].add_param_group(self._group(optimizer, model))
+        self.optimizers[optimizer].add_param_group(self._group(model))
         return {}
 
     def scale_lr(self, optimizer: int, factor: float) -> dict:

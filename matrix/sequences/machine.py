@@ -49,6 +49,7 @@ class Training(RuleBasedStateMachine):
         shape = TOPOLOGIES[topology]
         self.losses, self.models = list(shape.losses), shape.models
         self.optimizers = list(range(len(shape.owners)))
+        self.tied = sum(map(len, shape.owners)) > shape.models
         self.setup = Setup(
             self.level,
             optimizer,
@@ -125,7 +126,9 @@ class Training(RuleBasedStateMachine):
     @settled
     @rule(optimizer=indexes)
     def step(self, optimizer):
-        self.play(call("step", [optimizer % len(self.optimizers)]), call("state"))
+        """Optimizers that share a model step together. Stepping one twice has no defined effect on the other."""
+        chosen = self.optimizers if self.tied else [optimizer % len(self.optimizers)]
+        self.play(call("step", chosen), call("state"))
 
     @precondition(lambda self: self.delayed is not None)
     @rule()

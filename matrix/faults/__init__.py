@@ -1,0 +1,1 @@
+"""Faults planted in shim, to prove that the harness can fail."""

@@ -37,7 +37,7 @@ ENVIRONMENTS: dict[str, Environment] = {
         "matrix/downstream/test_catalyst_21.py",
     ),
     "catalyst-20.12": Environment(
-        ("catalyst==20.12", *_CATALYST),
+        ("catalyst==20.12", "six==1.17.0", *_CATALYST),
         "matrix/downstream/test_catalyst_20.py",
     ),
     "transformers-4.57": Environment(

@@ -14,7 +14,7 @@ Function = Callable[..., Any]
 
 @contextmanager
 def disable_casts() -> Iterator[None]:
-    """A block in which this thread casts nothing. It nests, and is valid at every level."""
+    """A block, or a decorated function, in which this thread casts nothing. It nests, and is valid at every level."""
     with casts.suspended():
         yield
 

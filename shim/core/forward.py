@@ -20,6 +20,10 @@ from shim.core import casts
 from shim.core.containers import cast_floats
 from shim.torch_private.modules import REPLICATE
 
+_RECORD = "_shim_forward"  # stays when another library wraps `forward` in its turn
+_ATTRIBUTES = ("forward", _RECORD, REPLICATE, "__prepare_scriptable__")
+_DESCRIPTION = ("__name__", "__qualname__", "__code__", "__defaults__", "__kwdefaults__", "__annotations__")
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -31,30 +35,7 @@ class Settings:
     output_dtype: torch.dtype | None
 
 
-class _Method:
-    """Something like a bound method, stored in the `__dict__` of the module that it is bound to."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self.owner = weakref.ref(module)
-
-
-class _Replicate(_Method):
-    def __call__(self) -> nn.Module:
-        module = self.owner()
-        assert module is not None
-        replica = getattr(type(module), REPLICATE)(module)
-        old = vars(module)[_RECORD]
-        previous = old.previous
-        if isinstance(previous, MethodType) and previous.__self__ is module:
-            previous = MethodType(previous.__func__, replica)
-        _attach(replica, old.settings, previous, outermost=vars(module).get("forward") is old)
-        return replica
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Replicate, (self.owner(),)
-
-
-class Forward(_Method):
+class Forward:
     """Stands in for `module.forward`. `previous` is the instance's own earlier `forward`, if it had one."""
 
     def __init__(self, module: nn.Module, settings: Settings, previous: Callable[..., Any] | None) -> None:
@@ -83,7 +64,7 @@ class Forward(_Method):
         return inspect.getattr_static(type(module), "forward").__get__(module, type(module))
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("__name__", "__qualname__", "__code__", "__defaults__", "__kwdefaults__", "__globals__"):
+        if name in _DESCRIPTION:
             return getattr(self.__wrapped__, name)
         raise AttributeError(name)
 
@@ -103,27 +84,39 @@ class Forward(_Method):
                 output = self.previous(*args, **kwargs)
         return output if settings.output_dtype is None else cast_floats(output, settings.output_dtype)
 
+    def replicate(self) -> nn.Module:
+        """A DataParallel replica of the module, with a forward of its own."""
+        module, previous = self.__self__, self.previous
+        replica = getattr(type(module), REPLICATE)(module)
+        if isinstance(replica, torch.jit.ScriptModule):
+            previous = replica.forward
+        elif isinstance(previous, MethodType) and previous.__self__ is module:
+            previous = MethodType(previous.__func__, replica)
+        _attach(replica, self.settings, previous)
+        return replica
 
-_RECORD = "_shim_forward"  # stays when another library wraps `forward` in its turn
+
+def _refuse_script() -> None:
+    raise RuntimeError(
+        "torch.jit.script cannot compile the casts that amp.initialize put around this model's forward. Script the "
+        "model first and pass the result to amp.initialize, or use torch.jit.trace, torch.export or torch.compile."
+    )
 
 
-def _attach(module: nn.Module, settings: Settings, previous: Callable[..., Any] | None, outermost: bool) -> None:
-    attributes = vars(module)
-    attributes[_RECORD] = Forward(module, settings, previous)
-    attributes[REPLICATE] = _Replicate(module)
-    if outermost:
-        attributes["forward"] = attributes[_RECORD]
+def _attach(module: nn.Module, settings: Settings, previous: Callable[..., Any] | None) -> None:
+    forward = Forward(module, settings, previous)
+    vars(module).update(zip(_ATTRIBUTES, (forward, forward, forward.replicate, _refuse_script), strict=True))
 
 
 def _detach(attributes: dict[str, Any]) -> None:
-    for name in (_RECORD, REPLICATE, "forward"):
+    for name in _ATTRIBUTES:
         attributes.pop(name, None)
 
 
 def wrap(module: nn.Module, settings: Settings) -> None:
     scripted = isinstance(module, torch.jit.ScriptModule)
     previous = getattr(module, "forward", None) if scripted else vars(module).get("forward")
-    _attach(module, settings, previous, outermost=True)
+    _attach(module, settings, previous)
 
 
 def settings_of(module: nn.Module) -> Settings | None:

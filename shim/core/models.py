@@ -27,9 +27,8 @@ def _settings(policy: Policy) -> Settings:
 
 def _unwrap(model: nn.Module) -> nn.Module:
     """The module that does the work, so that wrapping before and after `prepare` come to the same."""
-    while type(model) is DataParallel or isinstance(model, DistributedDataParallel):
-        model = model.module
-    return model
+    inner = model.module if isinstance(model, DataParallel | DistributedDataParallel) else private.compiled_part(model)
+    return model if inner is None else _unwrap(inner)
 
 
 def _floats(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -41,9 +40,9 @@ def _dtype_for(module: nn.Module, settings: Settings) -> torch.dtype | None:
 
 
 def device_types(model: nn.Module) -> set[str]:
-    """The device types of the model's parameters and buffers."""
-    tensors = (item for module in model.modules() for item in private.parameters(module) + private.buffers(module))
-    return {device.type for device in {tensor.device for _, tensor in tensors}}
+    """Where the model computes: the device types of its parameters, or of its buffers if it has none."""
+    devices = {parameter.device for module in model.modules() for _, parameter in private.parameters(module)}
+    return {device.type for device in devices or {buffer.device for buffer in model.buffers()}}
 
 
 def check(model: nn.Module, policy: Policy, refuse: Callable[[str], None], allow_half: bool) -> None:
@@ -59,6 +58,7 @@ def check(model: nn.Module, policy: Policy, refuse: Callable[[str], None], allow
         for name, tensor in () if foreign or allow_half or earlier else _floats(module):
             if tensor.dtype in HALVES and not _made_half(module, tensor, settings):
                 foreign = f"{path}.{name}".lstrip("."), tensor.dtype
+                break
     if foreign:
         refuse(
             f"Found {foreign[0]} with type {foreign[1]}, expected torch.float32. Do not call .half() or .bfloat16() "
@@ -68,13 +68,14 @@ def check(model: nn.Module, policy: Policy, refuse: Callable[[str], None], allow
 
 
 def _made_half(module: nn.Module, tensor: Tensor, settings: Settings) -> bool:
-    """Whether an earlier `prepare` cast this tensor, or a copy's original, to the dtype that is asked for again."""
+    """Whether an earlier `prepare` cast this tensor, or a copy's original, and it may stay as it is."""
     ours = checkpoints.has_hooks(module) or getattr(tensor, "_shim_cast", False)
-    return ours and tensor.dtype == settings.dtype
+    return ours and settings.dtype in (None, tensor.dtype)
 
 
 def _check_again(path: str, earlier: Settings, settings: Settings, is_part: bool) -> None:
-    if is_part and settings.dtype in (None, earlier.dtype) and earlier.keep_batchnorm <= settings.keep_batchnorm:
+    same_weights = (settings.dtype, settings.keep_batchnorm) == (earlier.dtype, earlier.keep_batchnorm)
+    if is_part and (settings.dtype is None or same_weights):
         return  # a part that keeps its weights, and casts its own inputs
     differences = ", ".join(
         f"{field.name} {getattr(earlier, field.name)} then and {getattr(settings, field.name)} now"
@@ -101,12 +102,15 @@ def prepare(model: nn.Module, policy: Policy, on_cast: Callable[[nn.Parameter, T
     """Make `model` follow `policy`. `on_cast` gets each parameter that is narrowed to half, and its earlier value."""
     settings = _settings(policy)
     model = _unwrap(model)
-    if forward.settings_of(model) is not None:
-        return
-    if settings.dtype is not None:
-        for parameter, original in _cast(list(model.modules()), settings):
-            on_cast(parameter, original)
-    forward.wrap(model, settings)
+    if forward.settings_of(model) is None:
+        if settings.dtype is not None:
+            for parameter, original in _cast(list(model.modules()), settings):
+                on_cast(parameter, original)
+        forward.wrap(model, settings)
+    if settings.dtype in HALVES or policy.masters:  # weights that the script cast itself get masters too
+        for module in model.modules():
+            if any(tensor.dtype in HALVES for _, tensor in _floats(module)):
+                checkpoints.add_hooks(module)
 
 
 def _cast(modules: list[nn.Module], settings: Settings) -> list[tuple[nn.Parameter, Tensor]]:
@@ -131,15 +135,13 @@ def _cast(modules: list[nn.Module], settings: Settings) -> list[tuple[nn.Paramet
         if _is_weight(tensor):
             if copy.dtype in HALVES and isinstance(tensor, nn.Parameter) and not nn.parameter.is_lazy(tensor):
                 narrowed.append((tensor, tensor.data))
+                vars(tensor)["_shim_cast"] = True
             tensor.grad = None
             tensor.data = copy
             tensor.grad = grad
-            vars(tensor)["_shim_cast"] = True
     for module in modules:
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()
-        if any(tensor.dtype in HALVES for _, tensor in _floats(module)):
-            checkpoints.add_hooks(module)
     return narrowed
 
 

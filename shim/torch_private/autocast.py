@@ -5,12 +5,13 @@ from __future__ import annotations
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.jit._builtins
 
 Kernel = Callable[..., Any]
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 #: Every binding of the function through which `backward` and `grad` start the engine.
 ENGINE_ENTRIES = ((torch.autograd, "_engine_run_backward"), (torch.autograd.graph, "_engine_run_backward"))
@@ -23,16 +24,28 @@ NODE_ENTRIES = tuple(name for name in ("apply", "apply_boxed") if name in vars(F
 THREAD_ENTRY = (sys.modules["torch.nn.parallel.data_parallel"], "parallel_apply")
 
 
+def uncompiled(fn: Function) -> Function:
+    """Keep `torch.compile` from starting a graph in `fn` or below it. A graph begun above may still trace it.
+
+    Unlike `torch.compiler.disable` this costs nothing per call, and does not import the compiler.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(fn.__code__, frames._FrameExecStrategy(skip, skip))
+    return fn
+
+
 def _key(device: str) -> str:
     return "Autocast" + torch._C._dispatch_key_for_device(device)
 
 
 def operators(name: str) -> Iterator[Any]:
-    """The overloads of an aten operator that the dispatcher runs and that have no `out=`."""
+    """The overloads of an aten operator that the dispatcher runs, without those for `out=` and named dimensions."""
     packet = getattr(torch.ops.aten, name)
     for overload in packet.overloads():
         op = getattr(packet, overload)
-        if torch._C._dispatch_has_kernel(op.name()) and not any(arg.is_out for arg in op._schema.arguments):
+        special = "name" in overload.lower() or any(arg.is_out for arg in op._schema.arguments)
+        if torch._C._dispatch_has_kernel(op.name()) and not special:
             yield op
 
 

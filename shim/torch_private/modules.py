@@ -25,6 +25,11 @@ def set_buffer(module: nn.Module, name: str, tensor: Tensor) -> None:
     module._buffers[name] = tensor
 
 
+def compiled_part(module: nn.Module) -> nn.Module | None:
+    """The module inside, if this one came from `torch.compile`."""
+    return module._modules.get("_orig_mod") if type(module).__name__ == "OptimizedModule" else None
+
+
 def is_batch_norm(module: nn.Module) -> bool:
     if isinstance(module, torch.jit.ScriptModule):  # only the name of its class is left
         return "BatchNorm" in getattr(module, "original_name", "")

@@ -18,7 +18,6 @@ from shim.core.policy import HALVES
 from shim.torch_private import autocast as private
 
 HALF = (
-    *("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "conv_tbc"),
     *("linear", "matmul", "mm", "mv", "bmm", "addmm", "addmv", "addr", "addbmm", "baddbmm", "einsum", "prelu"),
     *("lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"),
 )
@@ -91,6 +90,7 @@ def _refuse_half(device: str, args: Sequence[Any]) -> Sequence[Any]:
     return _to_float(device, args)
 
 
+@private.uncompiled
 def _kernel(device: str, op: Any, rule: Rule, /, *args: Any, **kwargs: Any) -> Any:
     chosen = kwargs.get("dtype") is not None or isinstance(args[-1], torch.dtype)
     return private.call_plainly(device, op, args if chosen else rule(device, args), kwargs)

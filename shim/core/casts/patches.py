@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -13,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shim.core.casts import state
+from shim.core.casts.replacing import patch
 from shim.core.casts.wrappers import casting
 from shim.core.policy import HALVES
 from shim.torch_private import autocast as private
@@ -26,23 +26,6 @@ NOT_IN_PLACE = (
     *("acos", "asin", "cosh", "erfinv", "exp", "expm1", "log", "log10", "log2", "reciprocal", "rsqrt", "sinh", "tan"),
     *("pow", "cumprod", "cumsum", "renorm"),
 )
-
-
-def patch(undo: ExitStack, owner: Any, name: str, wrap: Callable[[Function], Function]) -> None:
-    """Replace `owner.name` by `wrap` of it, until `undo` closes."""
-    original = getattr(owner, name)
-    stored = inspect.getattr_static(owner, name, None)
-    wrapper = wrap(original)
-    unbound = isinstance(owner, type) and (
-        isinstance(stored, staticmethod | classmethod) or not hasattr(type(stored), "__get__")
-    )
-    inherited = hasattr(owner, "__dict__") and name not in vars(owner)
-    setattr(owner, name, staticmethod(wrapper) if unbound else wrapper)
-    if inherited:
-        undo.callback(delattr, owner, name)
-    else:
-        undo.callback(setattr, owner, name, stored if isinstance(owner, type) else original)
-    undo.callback(private.script_as(wrapper, original))
 
 
 def _wrapping(around: Function) -> Callable[[Function], Function]:
@@ -65,6 +48,7 @@ def _without_casts(original: Function, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _note_setting(original: Function) -> Function:
+    @private.uncompiled
     def init(node: Any) -> None:
         node._shim_casts = state.current()
 
@@ -149,6 +133,6 @@ def install(undo: ExitStack, allow_banned: bool) -> None:
     for name in ("__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__"):
         patch(undo, Tensor, name, _widening(always=name == "__ipow__"))
     for name in () if allow_banned else NOT_IN_PLACE:
-        for owner in (Tensor, torch):
-            if hasattr(owner, f"{name}_"):
-                patch(undo, owner, f"{name}_", _refusing_half(name))
+        for home in (Tensor, torch):
+            if hasattr(home, f"{name}_"):
+                patch(undo, home, f"{name}_", _refusing_half(name))

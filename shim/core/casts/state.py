@@ -7,10 +7,13 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from shim.torch_private.autocast import uncompiled
 
 #: For each device type: whether it casts, and to which dtype.
 Setting = list[tuple[str, bool, torch.dtype]]
@@ -67,6 +70,7 @@ def switch_off() -> None:
     _thread.deferred = False
 
 
+@uncompiled
 def current() -> Setting:
     return [(device, torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)) for device in halves]
 
@@ -84,10 +88,12 @@ class Scope:
 
     __slots__ = ("cache", "cache_outside", "outside", "setting")
 
+    @uncompiled
     def __init__(self, setting: Setting | None = None, cache: bool = False) -> None:
         self.setting = setting
         self.cache = cache
 
+    @uncompiled
     def __enter__(self) -> None:
         _thread.scopes.append(self)
         self.outside = current()
@@ -100,6 +106,7 @@ class Scope:
             else:
                 _apply(self.setting, self.cache)
 
+    @uncompiled
     def __exit__(self, *exception: object) -> None:
         thread = _thread
         thread.scopes.remove(self)
@@ -111,17 +118,23 @@ class Scope:
             switch_on()
 
 
-@contextmanager
-def _traceable(setting: Setting) -> Iterator[None]:
+def _traceable(setting: Setting) -> AbstractContextManager[Any]:
     """`setting` as `torch.autocast` blocks, which `torch.compile` and `torch.export` can record."""
-    if not setting:
-        yield
-        return
-    device, enabled, dtype = setting[0]
-    with torch.autocast(device, dtype, enabled), _traceable(setting[1:]):
+    if len(setting) > 1:
+        return _both(_traceable(setting[:1]), _traceable(setting[1:]))
+    if setting:
+        device, enabled, dtype = setting[0]
+        return torch.autocast(device, dtype, enabled)
+    return nullcontext()
+
+
+@contextmanager
+def _both(outer: AbstractContextManager[Any], inner: AbstractContextManager[Any]) -> Iterator[None]:
+    with outer, inner:
         yield
 
 
+@uncompiled
 def suspended() -> AbstractContextManager[None]:
     """A block in which this thread's casts are off."""
     if torch.compiler.is_compiling():
@@ -145,6 +158,7 @@ def resumed() -> Iterator[None]:
         _thread.scopes.insert(place, _thread.scopes.pop())
 
 
+@uncompiled
 def for_model(half: torch.dtype) -> AbstractContextManager[None]:
     """The block for the forward of a model that casts to `half`, in any thread.
 
@@ -153,7 +167,7 @@ def for_model(half: torch.dtype) -> AbstractContextManager[None]:
     """
     compiling = torch.compiler.is_compiling()
     if compiling:  # autocast's depth can't be read here
-        enclosed = bool(_thread.scopes) or bool(_thread.before)
+        enclosed = len(_thread.scopes) + len(_thread.before) > 0
     else:
         enclosed = torch.autocast_increment_nesting() > 1
         torch.autocast_decrement_nesting()

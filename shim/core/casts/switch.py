@@ -12,8 +12,10 @@ import torch
 import torch.nn.functional as F
 
 from shim.core.casts import operators, patches, state
+from shim.core.casts.replacing import patch
 from shim.core.casts.wrappers import Kind, casting
 from shim.core.policy import HALVES, OptionError
+from shim.torch_private.autocast import uncompiled
 
 _lock = threading.RLock()
 _undo = ExitStack()  # takes back every change to torch
@@ -40,10 +42,14 @@ def enable(device_types: Iterable[str], dtype: torch.dtype, allow_banned: bool =
             state.switch_on()
 
 
+@uncompiled
 def follow(model: torch.nn.Module, dtype: torch.dtype) -> None:
-    """Extend the casts, if they are on, to the device type that `model` has been moved to since."""
+    """Extend the casts, if they are on, to the accelerator that `model` has been moved to since.
+
+    Not to the CPU: a model that goes there for evaluation or export ran in float32 under Apex.
+    """
     weight = next(model.parameters(), None) if state.halves else None
-    if weight is not None and weight.device.type not in state.halves:
+    if weight is not None and not weight.is_cpu and weight.device.type not in state.halves:
         enable([weight.device.type], dtype)
 
 
@@ -64,7 +70,7 @@ def register(owner: Any, name: str, kind: Kind) -> None:
         raise OptionError(f"No function named {name!r} in {owner!r}. Pass the module or class, then the name.")
     with ExitStack() as trial:
         try:
-            patches.patch(trial, owner, name, partial(casting, kind=kind))
+            patch(trial, owner, name, partial(casting, kind=kind))
         except (AttributeError, TypeError) as error:
             raise OptionError(
                 f"{name!r} of {owner!r} cannot be replaced. Wrap it in amp.{kind}_function and call that."
@@ -97,4 +103,4 @@ def _reinstall() -> None:
     patches.install(_undo, _allow_banned)
     own = {(id(F), name): (F, kind) for name, kind in _functional.items()} | _registered
     for (_, name), (owner, kind) in own.items():
-        patches.patch(_undo, owner, name, partial(casting, kind=kind, final=_belongs_to_torch(owner, name)))
+        patch(_undo, owner, name, partial(casting, kind=kind, final=_belongs_to_torch(owner, name)))

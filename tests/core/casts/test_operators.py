@@ -1,0 +1,180 @@
+import copy
+from contextlib import nullcontext
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence
+
+from shim.core import casts
+from shim.core.casts import operators
+
+HALF = """
+F.conv3d(a[None, None, None], b[None, None, None]); F.conv_transpose1d(a[None], b[:, :, None])
+F.conv_transpose3d(a[None, None, None], b[None, None, None]); F.conv_tbc(a[None], b[None], b[0])
+F.conv2d(a[None, None], b[None, None, :3, :3], padding="same"); torch.conv1d(a[None], b[:, :, None])
+torch.addmv(b[0], a, b[0]); a[0].addmv(b, b[0]); torch.addbmm(b, a[None], b[None]); a.addbmm(b[None], b[None])
+a.addr(b[0], b[0]); a.mv(b[0]); a.mm(b); a.matmul(b[0]); a[0] @ b[0]; a[None].bmm(b[None]); a.addmm(b, b, beta=2)
+"""
+FLOAT = """
+torch.std(a); a.std(0); torch.std(a, 0, False); torch.var(a, dim=1, keepdim=True); a.var(correction=0)
+torch.sum(a, 0); a.sum((0, 1)); torch.prod(a, 1); torch.cumsum(a, 1); torch.cumprod(a, 1)
+torch.norm(a); torch.norm(a, 1); a.norm(2, 1); a.norm(p="fro"); a.norm(float("inf")); torch.dist(a, a, 1)
+torch.pow(a, a); torch.pow(2, a); a.pow(b); a ** 0.5; a ** a[0, 0]; 1 / a; torch.renorm(a, 2, 0, 1.0)
+F.interpolate(a[None], size=2, mode="area"); F.interpolate(a[None], size=8, mode="linear")
+F.interpolate(a[None, None], size=8, mode="bicubic"); F.interpolate(a[None, None, None], size=3, mode="trilinear")
+F.multilabel_margin_loss(a, t.expand(4, 4)); F.cross_entropy(a, b); F.cross_entropy(a, t, weight=b[0])
+F.cross_entropy(a[None, :, :, None], t[None, :, None]); F.nll_loss(a, t, weight=b[0]); F.layer_norm(a, (4,))
+F.group_norm(a, 2); F.softmax(a, 0); a.log_softmax(0); F.ctc_loss(a[:, None], t[None, 1:3], t[3:], t[2:3])
+"""
+PROMOTE = """
+F.bilinear(a, a, b[None]); torch.bilinear(a, b, b[None], None); a[0].dot(b[0]); torch.vdot(a[0], b[0])
+a[:, :3].cross(b[:, :3], dim=1); a.atan2(b); a.addcmul(b, b); a.addcdiv(a, b); torch.add(a, b); a.div(b); b - a
+torch.cat((b, a), 1); torch.stack((b, a), 1); a.scatter_add(0, t[None], b); a.index_put((t,), b)
+"""
+IN_PLACE = """
+a.addmm_(b, b); a[0].addmv_(b, b[0]); a.addr_(b[0], b[0]); a.addbmm_(b[None], b[None]); a.atan2_(b); a.div_(b)
+a[None].baddbmm_(b[None], b[None]); a.addcdiv_(b, b); a.addcmul_(b, b); a.ge_(b); a.ne_(b); a.index_put_((t,), b)
+"""
+
+
+def expressions(table):
+    return [expression.strip() for expression in table.strip().replace("\n", ";").split(";")]
+
+
+def evaluate(expression, a, b):
+    return eval(expression, {"torch": torch, "F": F, "a": a.clone(), "b": b, "t": torch.arange(4, device=a.device)})
+
+
+def assert_rule(table, a, b, dtype):
+    for expression in expressions(table):
+        got = evaluate(expression, a, b)
+        assert got.dtype == dtype, expression
+        want = evaluate(expression, a.double(), b.double())
+        assert want.dtype == torch.float64, expression
+        tolerance = 2e-5 if dtype == torch.float32 else 4e-3
+        torch.testing.assert_close(got.double(), want, rtol=tolerance, atol=tolerance, msg=expression)
+
+
+def test_half_operations(on, half, single):
+    assert_rule(HALF, single, single.t().contiguous(), torch.float16)
+    assert_rule(HALF, half, single, torch.float16)
+
+
+def test_float_operations(on, half, single):
+    assert_rule(FLOAT, half, single, torch.float32)
+
+
+def test_promotions(on, half, single):
+    rounded = single.half()
+    assert_rule(PROMOTE, half, rounded, torch.float16)
+    assert {evaluate(expression, half, single).dtype for expression in expressions(PROMOTE)} == {torch.float32}
+
+
+def test_in_place_forms_follow_their_first_argument(on, half, single):
+    assert_rule(IN_PLACE, half, single, torch.float16)
+    assert {evaluate(expression, single, half).dtype for expression in expressions(IN_PLACE)} == {torch.float32}
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "F.local_response_norm(a[None], 2)",
+        "F.normalize(a)",
+        "F.cross_entropy(a, t)",
+        "F.multilabel_soft_margin_loss(a / 256, a.sign())",
+        "F.cosine_similarity(a, a.flip(0))",
+        "a.var()",
+        "a.norm()",
+        "a.sum()",
+    ],
+)
+def test_float_operations_have_no_half_step_inside(on, half, expression):
+    large = half * 20000 if expression.startswith("a.") else half * 400
+    torch.testing.assert_close(evaluate(expression, large, None), evaluate(expression, large.float(), None))
+
+
+def test_a_named_dtype_and_integers_are_respected(on, half):
+    assert half.sum(dtype=torch.float16).dtype == torch.float16
+    assert F.softmax(half, 0, dtype=torch.float64).dtype == torch.float64
+    assert half.long().sum().dtype == half.long().pow(2).dtype == torch.int64
+
+
+def test_binary_cross_entropy(on, half, single, device):
+    with casts.suspended():
+        want = F.binary_cross_entropy(single, half.float())
+    assert torch.equal(F.binary_cross_entropy(single, half), want)
+    with pytest.raises(NotImplementedError, match="binary_cross_entropy_with_logits"):
+        F.binary_cross_entropy(half, single)
+    casts.enable([device], torch.float16, allow_banned=True)
+    casts.enable([device], torch.float16)
+    assert torch.equal(F.binary_cross_entropy(half, single), F.binary_cross_entropy(half.float(), single))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_recurrent_layers_take_either_dtype(kind, packed, dtype, device):
+    torch.manual_seed(0)
+    layer = kind(4, 8, num_layers=2, bidirectional=True).to(device)
+    x = torch.randn(5, 3, 4, device=device)
+
+    def run(layer, x):
+        output = layer(pack_padded_sequence(x, [5, 3, 2]))[0].data if packed else layer(x)[0]
+        grads = torch.autograd.grad(output.float().square().sum(), list(layer.parameters()))
+        return output, torch.cat([grad.flatten() for grad in grads])
+
+    want = run(copy.deepcopy(layer).double(), x.double())[1]
+    casts.enable([device], dtype)
+    for given in (x, x.to(dtype)):
+        output, got = run(layer, given)
+        assert output.dtype == dtype
+        assert (got - want).norm() < 8 * torch.finfo(dtype).eps * want.norm()
+        with torch.no_grad():
+            assert layer(given)[0].dtype == dtype
+
+
+def test_weights_in_one_buffer_are_cast_into_one_buffer():
+    flat = torch.arange(12.0)
+    weights = [flat[6:10].view(2, 2).requires_grad_(), flat[:6].view(2, 3).requires_grad_()]
+    cast = operators._cast_flat(weights, torch.bfloat16)
+    assert cast[0].untyped_storage() is cast[1].untyped_storage()
+    assert [w.storage_offset() for w in cast] == [6, 0]
+    assert all(torch.equal(new.float(), old) for new, old in zip(cast, weights, strict=True))
+    (2 * cast[0].sum() + 3 * cast[1].sum()).backward()
+    assert [w.grad.unique().tolist() for w in weights] == [[2], [3]]
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_transformer_layers_run(on, device, training):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True).to(device).train(training)
+    x = torch.randn(2, 3, 8, device=device)
+    with nullcontext() if training else torch.no_grad():
+        got = layer(x)
+        with casts.suspended():
+            torch.testing.assert_close(got.float(), layer(x), rtol=0, atol=2e-2)
+
+
+def test_cuda_runs_no_python_for_the_operations_of_a_common_layer(monkeypatch):
+    ruled = {}
+    monkeypatch.setattr(operators.private, "register", lambda device, kernels: ruled.update(kernels))
+    operators.install("cuda", torch.float16, allow_banned=False)
+    names = {op.overloadpacket.__name__ for op in ruled}
+    assert "std" in names
+    assert names.isdisjoint(["conv2d", "linear", "matmul", "lstm", "add", "mul", "cat", "sum", "max_pool2d"])
+    assert names.isdisjoint(["batch_norm", "layer_norm", "softmax", "gelu", "relu"])
+
+
+def test_a_tensor_subclass_sees_each_call_once(on, half):
+    seen = []
+
+    class Watched(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            seen.append(func.__name__)
+            return super().__torch_function__(func, types, args, kwargs)
+
+    result = half.as_subclass(Watched).std()
+    assert seen == ["std"]
+    assert (type(result), result.dtype) == (Watched, torch.float32)

@@ -1,0 +1,136 @@
+import dataclasses
+from collections import OrderedDict, UserDict, UserList, defaultdict, deque, namedtuple
+from types import MappingProxyType, SimpleNamespace
+
+import pytest
+import torch
+from torch.nn.utils.rnn import pack_sequence
+
+from shim.core.containers import cast_floats
+
+Pair = namedtuple("Pair", "x ids")
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Frozen:
+    x: torch.Tensor
+    ids: torch.Tensor
+
+
+class Batch:
+    def __init__(self, x, ids):
+        self.x, self.ids = x, ids
+
+    def to(self, target):
+        raise AssertionError("this would cast the ids")
+
+
+class Slotted:
+    __slots__ = ("ids", "x")
+    __init__, to = Batch.__init__, Batch.to
+
+
+class Named(OrderedDict):
+    def __init__(self, name, **items):
+        super().__init__(**items)
+        self.name = name
+
+
+class Dotted(dict):
+    __getattr__ = dict.__getitem__
+
+
+class Mirrored(dict):
+    def __init__(self, **items):
+        super().__init__(**items)
+        self.__dict__ = self
+
+
+@dataclasses.dataclass
+class Output(OrderedDict):
+    """Both a dataclass and a mapping, as transformers' outputs are."""
+
+    x: torch.Tensor = None
+    ids: torch.Tensor = None
+
+    def __post_init__(self):
+        self.update(vars(self))
+
+    def __setitem__(self, key, value):
+        super().__setitem__(key, value)
+        setattr(self, key, value)
+
+
+class Point(tuple):
+    def __new__(cls, x, ids):
+        return super().__new__(cls, (x, ids))
+
+
+def by_position(value):
+    return value[0], value[1]
+
+
+def by_key(value):
+    return value["x"], value["ids"]
+
+
+def by_attribute(value):
+    return value.x, value.ids
+
+
+KINDS = {
+    **{cls.__name__: (lambda x, ids, cls=cls: cls([x, ids]), by_position) for cls in (tuple, list, deque, UserList)},
+    **{cls.__name__: (cls, by_key) for cls in (dict, OrderedDict, UserDict, Dotted)},
+    **{cls.__name__: (cls, by_attribute) for cls in (Pair, Frozen, Batch, Slotted, Mirrored, Output, SimpleNamespace)},
+    "Point": (Point, by_position),
+    "Named": (lambda **items: Named("batch", **items), lambda value: value.name and by_key(value)),
+    "defaultdict": (lambda **items: defaultdict(list, items), by_key),
+    "proxy": (lambda **items: MappingProxyType(items), by_key),
+    "max": (lambda x, ids: torch.return_types.max([x, ids]), by_position),
+    "nested": (lambda **items: [{"inner": (Batch(**items), None, "text")}], lambda v: by_attribute(v[0]["inner"][0])),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_types_and_integers_are_kept_and_the_original_is_untouched(kind):
+    build, read = KINDS[kind]
+    x, ids = torch.tensor([0.5]), torch.tensor([50257])
+    value = build(x=x, ids=ids)
+    cast = cast_floats(value, torch.float16)
+    assert type(cast) is type(value)
+    assert (read(cast)[0].dtype, read(cast)[0].item()) == (torch.float16, 0.5)
+    assert read(cast)[1] is ids
+    assert read(value)[0] is x
+    assert cast_floats(value, torch.float32) is value
+
+
+def test_a_packed_sequence_stays_one():
+    packed = pack_sequence([torch.ones(1, 2), torch.ones(3, 2)], enforce_sorted=False)
+    cast = cast_floats(packed, torch.float16)
+    assert (type(cast), cast.data.dtype) == (type(packed), torch.float16)
+    assert cast.batch_sizes is packed.batch_sizes
+    assert cast.unsorted_indices is packed.unsorted_indices
+
+
+def test_other_things_pass_as_they_are():
+    others = [torch.nn.Linear(1, 1), iter([torch.ones(1)]), torch.ones(1, dtype=torch.complex64), Frozen, range(3)]
+    assert cast_floats(others, torch.float16) is others
+    assert others[0].weight.dtype == torch.float32
+
+
+def test_a_container_may_hold_itself():
+    loop = [torch.ones(1)]
+    loop.append(loop)
+    assert cast_floats(loop, torch.float16)[0].dtype == torch.float16
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*:DeprecationWarning", "ignore:Dynamo does not know how to trace")
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_compiler_gives_the_same(kind):
+    build, read = KINDS[kind]
+    value = build(x=torch.tensor([0.5]), ids=torch.tensor([50257]))
+    whole = kind in ("tuple", "list", "dict", "OrderedDict", "Pair", "Frozen")
+    cast = torch.compile(cast_floats, backend="eager", fullgraph=whole)(value, torch.float16)
+    torch.compiler.reset()
+    assert type(cast) is type(value)
+    torch.testing.assert_close(read(cast), read(cast_floats(value, torch.float16)))

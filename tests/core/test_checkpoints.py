@@ -5,8 +5,9 @@ import pytest
 import torch
 from torch import nn
 
+import shim as amp
 from shim.core import masters, models
-from shim.core.policy import LEVELS, resolve
+from shim.core.policy import LEVELS
 
 
 def build(seed, device):
@@ -82,9 +83,11 @@ def test_assigning_keeps_the_model_half(device):
     assert state["2.bias"].dtype == model(torch.ones(2, 3, device=device)).dtype == torch.float32
 
 
-def test_weights_cast_by_hand_keep_their_masters_precision(device):
+def test_weights_cast_by_hand_keep_their_masters_precision(device, monkeypatch):
     model, state = build(0, device).half(), build(1, device).state_dict()
-    models.prepare(model, resolve("O2", refuse=print, cast_model_type=False), masters.remember)
-    master = masters.master_of(model[2].bias)
+    monkeypatch.setattr(amp._amp_state, "allow_incoming_model_not_fp32", True)
+    optimizer = torch.optim.SGD([model[2].bias], lr=0.1)
+    amp.initialize(model, optimizer, opt_level="O2", cast_model_type=False, verbosity=0)
     model.load_state_dict(state)
+    (master,) = amp.master_params(optimizer)
     assert_identical([master.data, model.state_dict()["2.bias"]], [state["2.bias"]] * 2)

@@ -2,6 +2,8 @@
 
 #include <dlpack.h>
 
+#include <utility>
+
 namespace py = pybind11;
 
 namespace shim {
@@ -9,15 +11,17 @@ namespace {
 
 const DLPackExchangeAPI* api = nullptr;
 PyTypeObject* tensor_class = nullptr;
-PyObject *dispatch_name = nullptr, *no_dispatch = nullptr;
+PyObject* no_dispatch = nullptr;
 
 // Subclasses with their own __torch_dispatch__ (fake tensors, wrappers) have no memory behind their pointer.
 bool has_own_memory(PyTypeObject* type) {
-  if (type == tensor_class) return true;
-  const auto dispatch =
-      py::reinterpret_steal<py::object>(PyObject_GetAttr(reinterpret_cast<PyObject*>(type), dispatch_name));
-  if (!dispatch) throw py::error_already_set();
-  return dispatch.ptr() == no_dispatch;
+  static PyTypeObject* accepted = nullptr;  // the latest subclass, since a list is mostly of one
+  if (type == tensor_class || type == accepted) return true;
+  const py::handle subclass(reinterpret_cast<PyObject*>(type));
+  if (!subclass.attr("__torch_dispatch__").is(py::handle(no_dispatch))) return false;
+  Py_INCREF(type);  // or another class could take its address
+  Py_XDECREF(std::exchange(accepted, type));
+  return true;
 }
 
 Dtype dtype_of(DLDataType type) {
@@ -53,7 +57,6 @@ void attach(py::handle tensor_type) {
     throw std::runtime_error("this torch speaks another version of DLPack");
   // These references last as long as the process.
   tensor_class = reinterpret_cast<PyTypeObject*>(tensor_type.inc_ref().ptr());
-  dispatch_name = PyUnicode_InternFromString("__torch_dispatch__");
   no_dispatch = py::object(tensor_type.attr("__torch_dispatch__")).release().ptr();
   api = found;
 }

@@ -159,12 +159,10 @@ class Stash:
     all_fp32_params = all_fp32_from_fp32_params
 
     def _settle(self) -> None:
-        """Scripts call this before they write saved masters through `.data`, which must then stand."""
-        self._binding.start()
+        self._binding.refresh()
 
     def _copy_down(self) -> None:
-        self._binding.refresh_groups()
-        self._binding.roster.copy_down()
+        self._binding.refresh().copy_down()
 
 
 def add_private_names(optimizer: Any, binding: Binding) -> None:

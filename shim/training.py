@@ -111,8 +111,7 @@ def weights_to_masters(optimizer: Any) -> None:
 def masters_to_weights(optimizer: Any) -> None:
     """Call after editing masters, to have the model use them before the next step."""
     for binding in arguments.bindings("masters_to_weights", arguments.optimizers(optimizer)):
-        binding.refresh_groups()
-        binding.roster.copy_down()
+        binding.refresh().copy_down()
 
 
 @dataclass(frozen=True)

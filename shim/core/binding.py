@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import weakref
-from collections import defaultdict
+from itertools import chain
 from typing import Any
 
 from torch import Tensor
 
-from shim.core import bulk, masters, session
+from shim.core import bulk, masters, optimizer_state, session, updates
 from shim.core.alarms import MissedGradients, SkipRun
 from shim.core.gradients import Gradients, Phase
 from shim.core.ledger import Ledger
 from shim.core.master_grads import MasterGrads
 from shim.core.policy import Policy
 from shim.core.ranks import Ranks
-from shim.core.roster import Roster, StateByWeight
+from shim.core.roster import Roster
 from shim.core.scaler import Scaler
 
 
@@ -41,7 +41,9 @@ class Binding:
         self.sharers: weakref.WeakKeyDictionary[Binding, frozenset[int]] = weakref.WeakKeyDictionary()
         #: Ids of shared masters whose gradient this optimizer has used, and has left for the others.
         self.spent: frozenset[int] = frozenset()
-        self._enrol()
+        #: Other optimizers with some of these parameters, masters or not, and those parameters.
+        self._overlaps: weakref.WeakKeyDictionary[Binding, list[Tensor]] = weakref.WeakKeyDictionary()
+        self._enrol(None)
         self.ledger = Ledger(self.roster.device)
         session.current.bindings.add(self)
 
@@ -49,40 +51,34 @@ class Binding:
     def optimizer(self) -> Any:
         return self._optimizer()
 
-    def _enrol(self) -> None:
+    def _enrol(self, earlier: Roster | None) -> None:
         masters.alert_watchers()
         self.roster = Roster(self.optimizer.param_groups, bool(self.policy.masters))
+        self.roster.inherit(earlier, self.started)
         self.master_grads = MasterGrads(self.roster.masters)
         self.adopt_state()
-        mine = frozenset(bulk.ids(self.roster.masters))
-        for other in list(session.current.bindings) if mine else ():
-            if other is not self and (common := mine.intersection(bulk.ids(other.roster.masters))):
-                self.sharers[other] = other.sharers[self] = common
+        mine = set(bulk.ids(self.roster.masters + self.roster.direct))
+        for other in session.current.bindings - {self}:
+            if common := [p for p in other.roster.masters + other.roster.direct if id(p) in mine]:
+                self._overlaps[other] = other._overlaps[self] = common
+            if shared := frozenset(mine.intersection(bulk.ids(other.roster.masters))):
+                self.sharers[other] = other.sharers[self] = shared
 
     def adopt_state(self) -> None:
-        """File the optimizer's state under the masters, and let the weights find it there."""
-        if not self.policy.masters:
-            return
-        adopted: dict[int, StateByWeight] = {}
-        for owner in (self.optimizer, *self.wrappers):
-            state = vars(owner).get("state")
-            if not isinstance(state, dict):
-                continue
-            for key in [key for key in state if masters.stand_in(key) is not key]:
-                state[masters.stand_in(key)] = state.pop(key)
-            if type(state) is defaultdict:
-                owner.state = adopted.setdefault(id(state), StateByWeight(state.default_factory, state))
+        if self.policy.masters:
+            optimizer_state.adopt([self.optimizer, *self.wrappers])
 
     def refresh_groups(self) -> None:
         if not self.roster.matches(self.optimizer.param_groups):
-            earlier = self.roster
-            self._enrol()
-            self.roster.inherit(earlier)
+            self.roster.follow()
+            self._enrol(self.roster)
 
     def refresh(self) -> Roster:
         """Catch up with whatever the script has done to the parameter groups and the weights."""
         self.refresh_groups()
-        self.roster.follow(everything=not self.started)
+        if self.roster.follow():
+            self.master_grads = MasterGrads(self.roster.masters)
+            updates.forget_state(self.optimizer)
         return self.roster
 
     def start(self) -> Roster:
@@ -90,10 +86,16 @@ class Binding:
         roster = self.refresh()
         if not self.started:
             self.started = True
-            self.master_grads = MasterGrads(roster.masters)
+            roster.drop_snapshot()
             if self.ledger.slots.device != roster.device:  # the model was moved after `initialize`
                 self.ledger = Ledger(roster.device)
         return roster
+
+    def check_shared_grads(self) -> None:
+        """An overflow in another optimizer's pass marks only that one, but has spoilt the gradients of both."""
+        if self._overlaps and self.scalers[0].dynamic:
+            grads = bulk.present_grads(chain.from_iterable(self._overlaps.values()))
+            self.ledger.mark_if_not_finite(grads, self.scalers[0].scale)
 
     def require_unscaled(self, action: str) -> None:
         if self.gradients.phase is Phase.IN_BLOCK:
@@ -130,6 +132,7 @@ class Binding:
     def zero_grad(self, set_to_none: bool) -> None:
         """The part of `zero_grad` that the optimizer itself knows nothing of."""
         self.gradients.discard()
+        self.missed.forget_pass()
         if set_to_none:
             bulk.clear_grads(self.roster.weights)
             self.master_grads.clear()

@@ -88,8 +88,8 @@ class Gradients:
         self.phase, self._backup = Phase.DELAYED, None
         self._delayed_versions = bulk.versions(self._scaled())
 
-    def close(self, scale: Tensor, flag: Tensor, master_grads: MasterGrads | None) -> list[Tensor]:
-        """Unscale, and add up. Returns the half gradients that went to masters."""
+    def close(self, scale: Tensor, flag: Tensor, master_grads: MasterGrads | None) -> None:
+        """Unscale, and add up."""
         halves, masters = bulk.where_present(bulk.grads(self.weights), self.masters)
         if halves:
             assert master_grads is not None
@@ -103,7 +103,6 @@ class Gradients:
                 if grad is None and before is not None:
                     bulk.set_grads([param], [before])
         self._release()
-        return halves
 
     def abandon(self) -> None:
         """The block failed: put everything back as it was on entry."""

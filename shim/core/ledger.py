@@ -39,6 +39,12 @@ class Ledger:
         """Waits for the device if the mark may be set."""
         return self.at_risk and bool(self.mark)
 
+    def mark_if_not_finite(self, grads: list[Tensor], scale: Tensor) -> None:
+        logged = self.slots[Slot.SCALE : Slot.SCALE + 1]
+        logged.copy_(torch.where(self.mark != 0, logged, scale.to(logged.device).reshape(1).view(torch.int32)))
+        kernels.squared_norms([grad.coalesce().values() if grad.is_sparse else grad for grad in grads], self.mark)
+        self.at_risk = True
+
     def finish_step(self) -> None:
         kernels.finish_step(self.slots)
         self.at_risk = False

@@ -135,11 +135,21 @@ def round_unless_loaded(weight: Tensor) -> None:
         kept.copy_(weight.detach())
 
 
-def follow(weight: Tensor, master: Tensor) -> None:
-    """Bring the master in line with a weight that was edited, moved or laid out anew."""
+def follow(weight: Tensor, master: Tensor, before: Tensor | None = None) -> bool:
+    """Bring the master in line with its weight. Returns whether that took a new device, shape or layout.
+
+    Where the weight is still as it was `before`, the master stands, even if it was edited itself.
+    """
     value = full_precision(weight)
-    if (master.device, master.shape, master.stride()) == (value.device, value.shape, value.stride()):
-        master.detach().copy_(value)
-    else:
+    master.requires_grad_(weight.requires_grad)
+    if (master.device, master.shape, master.stride()) != (value.device, value.shape, value.stride()):
+        alert_watchers()
+        grad = get_grad(master) if master.shape == value.shape else None
         set_grad(master, None)
         master.data = value
+        set_grad(master, grad if grad is None or grad.is_sparse else torch.empty_like(value).copy_(grad))
+        return True
+    if before is not None:
+        value = torch.where(weight.detach() == before, master.detach(), value)
+    master.detach().copy_(value)
+    return False

@@ -94,7 +94,10 @@ def scaled(
         return
     for binding in bindings:
         binding.ranks.join(binding.start())
-    session.current.passes += 1
+    # This block may add to their half gradients, as a generator's does to its discriminator's. That is no mistake.
+    bystanders = [other for other in session.current.bindings if other.missed.awaits_step and other not in bindings]
+    for other in bystanders:
+        other.missed.look(other.roster)
     scale, revision = scaler.snapshot(bindings[0].roster.device if bindings else loss.device), scaler.revision
     summary = _summary(loss)
     opened: list[Gradients] = []
@@ -108,7 +111,8 @@ def scaled(
         scaler.overflow.zero_()
         for binding in bindings:
             binding.ranks.reduce_earlier(binding.gradients)  # the block itself may have turned the all-reduce on
-            binding.missed.after_unscaling(binding.gradients.close(scale, scaler.overflow, binding.master_grads))
+            binding.gradients.close(scale, scaler.overflow, binding.master_grads)
+            binding.missed.after_own_pass(binding.roster)
             binding.ranks.after_unscaling()
             if binding.sharers:  # another optimizer may change these gradients unseen
                 binding.master_grads.reveal()
@@ -117,7 +121,11 @@ def scaled(
     except BaseException:
         for gradients in opened:
             gradients.abandon()
+        bystanders += bindings
         raise
+    finally:
+        for other in bystanders:
+            other.missed.accept(other.roster)
     _conclude(scaler, summary, bindings, update=not delay_overflow_check)
 
 

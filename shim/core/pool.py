@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from shim.core import bulk, recording
-from shim.torch_private.tensors import storage_use_count, use_count
+from shim.torch_private.tensors import storage_handle, storage_use_count, use_count
 
 _LARGE = 1 << 18  # bytes
 
@@ -25,6 +25,7 @@ class GradientPool:
         self._owners: list[int] = []
         self._tensors: list[Tensor] = []
         self._storages: list[UntypedStorage] = []
+        self._handles: list[int] = []
         self._large: list[UntypedStorage] = []
         self._sizes: list[int] = []
         self._at_rest = (0, 0, 0)
@@ -34,7 +35,7 @@ class GradientPool:
         return (
             sum(map(sys.getrefcount, self._tensors)),
             sum(map(use_count, self._tensors)),
-            sum(map(storage_use_count, self._storages)),
+            sum(map(storage_use_count, self._handles)),
         )
 
     def lend(self, masters: list[Tensor]) -> list[Tensor]:
@@ -50,6 +51,7 @@ class GradientPool:
             self._forget()
             self._tensors = list(map(torch.empty_like, masters))
             self._storages = [tensor.untyped_storage() for tensor in self._tensors]
+            self._handles = list(map(storage_handle, self._storages))
             self._large = [storage for storage in self._storages if storage.nbytes() >= _LARGE]
             self._sizes = [storage.nbytes() for storage in self._large]
             self._at_rest = self._references()

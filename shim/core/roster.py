@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from itertools import chain, compress
+from operator import ne
 from typing import Any, NamedTuple
 
 import torch
@@ -22,21 +22,12 @@ class Part(NamedTuple):
     weights: list[Tensor] | None
 
 
-class StateByWeight(defaultdict[Any, Any]):
-    """An optimizer's state, in which a half weight finds its master's entry."""
+class Signs(NamedTuple):
+    """What shows, without a look at its values, that a weight has been changed."""
 
-    def __missing__(self, key: Any) -> Any:
-        master = masters.stand_in(key)
-        return super().__missing__(key) if master is key else self[master]
-
-    def __contains__(self, key: Any) -> bool:
-        return super().__contains__(key) or super().__contains__(masters.stand_in(key))
-
-    def get(self, key: Any, default: Any = None) -> Any:
-        return super().get(key if super().__contains__(key) else masters.stand_in(key), default)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return defaultdict, (self.default_factory,), None, None, iter(self.items())
+    versions: list[int]
+    addresses: list[int]
+    trainable: list[bool]
 
 
 def _weight_of(param: Tensor) -> Tensor | None:
@@ -72,8 +63,9 @@ class Roster:
         self._ids = self._identify(groups)
         self.has_repeats = len(seen) != sum(map(len, self._ids))
         self._with_masters = with_masters
-        self._versions: list[int] = []  # empty until the first `follow`, which therefore compares every value
-        self._trainable: list[bool] = []
+        self._signs = self._read_signs()
+        #: The weights as last seen, kept until the first pass so that edits through `.data` can be placed.
+        self._snapshot: list[Tensor] | None = None
 
     @staticmethod
     def _identify(groups: list[dict[str, Any]]) -> list[list[int]]:
@@ -88,41 +80,53 @@ class Roster:
     def device(self) -> torch.device:
         return next((tensor.device for tensor in chain(self.weights, self.direct)), torch.device("cpu"))
 
-    def inherit(self, earlier: Roster) -> None:
-        """Keep what an earlier picture knew of the weights that both have."""
-        known = dict(
-            zip(bulk.ids(earlier.weights), zip(earlier._versions, earlier._trainable, strict=True), strict=False)
-        )
-        if known:
-            rows = [known.get(id(weight), (-1, False)) for weight in self.weights]
-            self._versions, self._trainable = [row[0] for row in rows], [row[1] for row in rows]
+    def _read_signs(self) -> Signs:
+        addresses = list(map(Tensor.data_ptr, self.weights))
+        return Signs(bulk.versions(self.weights), addresses, list(map(bulk.requires_grad, self.weights)))
 
-    def follow(self, everything: bool = False) -> None:
-        """Carry edits of the weights to the masters. An edit through `.data` shows only with `everything`."""
-        versions, trainable = bulk.versions(self.weights), list(map(bulk.requires_grad, self.weights))
-        if not everything and versions == self._versions and trainable == self._trainable:
-            return
-        everything = everything or not self._versions
-        for i, (weight, master) in enumerate(zip(self.weights, self.masters, strict=True)):
-            if everything or versions[i] != self._versions[i] or trainable[i] != self._trainable[i]:
+    def inherit(self, earlier: Roster | None, started: bool) -> None:
+        """Bring up to date the masters that an `earlier` picture of this optimizer did not have."""
+        known = set() if earlier is None else set(bulk.ids(earlier.weights))
+        for weight, master in zip(self.weights, self.masters, strict=True):
+            if id(weight) not in known:
                 masters.follow(weight, master)
-                master.requires_grad_(trainable[i])
-        self._versions, self._trainable = versions, trainable
+        if not started:
+            self._snapshot = [weight.detach().clone() for weight in self.weights]
 
-    def copy_down(self, rows: list[bool] | None = None) -> None:
-        """Round the masters, or those marked in `rows`, into their weights."""
-        if rows is None:
-            kernels.copy(self.masters, self.weights)
-        elif any(rows):
-            kernels.copy(list(compress(self.masters, rows)), list(compress(self.weights, rows)))
-        self._versions = bulk.versions(self.weights)
-        self._trainable = self._trainable or list(map(bulk.requires_grad, self.weights))
+    def drop_snapshot(self) -> None:
+        self._snapshot = None
+
+    def follow(self, everything: bool = False) -> bool:
+        """Carry edits of the weights to the masters. Returns whether any has changed its device or layout.
+
+        After the first pass, an in-place edit through `.data` shows only with `everything`.
+        """
+        signs, moved = self._read_signs(), False
+        everything = everything or self._snapshot is not None
+        if not everything and signs == self._signs:
+            return False
+        changes = map(ne, zip(*signs, strict=True), zip(*self._signs, strict=True))
+        for i, changed in enumerate(changes):
+            if everything or changed:
+                moved |= masters.follow(self.weights[i], self.masters[i], self._snapshot[i] if self._snapshot else None)
+                if self._snapshot:
+                    self._snapshot[i] = self.weights[i].detach().clone()
+        self._signs = signs
+        return moved
+
+    def copy_down(self) -> None:
+        """Round every master into its weight."""
+        self._copy_down(self.masters, self.weights)
 
     def copy_down_after_step(self, fused: bool) -> None:
         """Frozen weights are left alone: scripts maintain them through `.data`, as for a momentum encoder."""
         grads = bulk.grads(self.masters)
-        if fused and len(bulk.where_present(grads)[0]) == len(grads):
-            self.copy_down([])
-            return
-        rows = zip(self._trainable, grads, strict=True)
-        self.copy_down([trainable if grad is None else not fused for trainable, grad in rows])
+        rows = []
+        if not fused or len(bulk.where_present(grads)[0]) < len(grads):
+            pairs = zip(self._signs.trainable, grads, strict=True)
+            rows = [trainable if grad is None else not fused for trainable, grad in pairs]
+        self._copy_down(list(compress(self.masters, rows)), list(compress(self.weights, rows)))
+
+    def _copy_down(self, sources: list[Tensor], weights: list[Tensor]) -> None:
+        kernels.copy(sources, weights)
+        self._signs = self._signs._replace(versions=bulk.versions(self.weights))

@@ -28,8 +28,6 @@ class Session:
     lenient: bool = False
     allow_half_models: bool = False
     fuse_stock: bool = field(default_factory=lambda: os.environ.get("SHIM_FUSE_STOCK") != "0")
-    #: How many `scale_loss` blocks have been entered.
-    passes: int = 0
     bindings: weakref.WeakSet[Binding] = field(default_factory=weakref.WeakSet)
     #: Optimizers that were initialized with `enabled=False`.
     bypassed: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)

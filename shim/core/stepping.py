@@ -67,6 +67,7 @@ def _prepare(binding: Binding) -> None:
     binding.require_unscaled("optimizer.step()")
     roster = binding.start()
     binding.drop_spent_grads(before_pass=False)
+    binding.check_shared_grads()
     binding.missed.before_step(roster)
 
 

@@ -16,8 +16,6 @@ get_grad: Callable[[Tensor], Any] = _BASE.grad.__get__
 set_grad: Callable[[Tensor, Tensor | None], None] = _BASE.grad.__set__
 version: Callable[[Tensor], int] = attrgetter("_version")
 use_count: Callable[[Tensor], int] = _BASE._use_count
-
-
-def storage_use_count(storage: torch.UntypedStorage) -> int:
-    """How many tensors and storage objects share this memory."""
-    return torch._C._storage_Use_Count(storage._cdata)
+#: A handle is valid for as long as its storage object lives. The count is of all that share the memory.
+storage_handle: Callable[[torch.UntypedStorage], int] = attrgetter("_cdata")
+storage_use_count: Callable[[int], int] = torch._C._storage_Use_Count

@@ -42,10 +42,15 @@ def pair(cls, options, device):
 
 
 COVERED = [
-    (SGD, {}), (SGD, {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1}), (SGD, {"momentum": 0.5, "dampening": 0.5}),
-    (Adam, {"weight_decay": 0.1}), (Adam, {"weight_decay": 0.1, "decoupled_weight_decay": True}),
-    (Adam, {"fused": True}), (AdamW, {"betas": (0.0, 0.5), "foreach": False}), (AdamW, {"lr": torch.tensor(0.1), "foreach": False}),
-]  # fmt: skip
+    (SGD, {}),
+    (SGD, {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1}),
+    (SGD, {"momentum": 0.5, "dampening": 0.5}),
+    (Adam, {"weight_decay": 0.1}),
+    (Adam, {"weight_decay": 0.1, "decoupled_weight_decay": True}),
+    (Adam, {"fused": True}),
+    (AdamW, {"betas": (0.0, 0.5), "foreach": False}),
+    (AdamW, {"lr": torch.tensor(0.1), "foreach": False}),
+]
 OWN = [(Adam, {"amsgrad": True}), (SGD, {"maximize": True}), (MyAdam, {}), (torch.optim.RMSprop, {})]
 
 

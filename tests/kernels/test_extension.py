@@ -13,9 +13,19 @@ from shim.kernels import backend as chosen
 from shim.kernels.plain import RULES
 
 SHAPE_OF = {  # lists, settings
-    "unscale": (3, 0), "axpby": (3, 4), "copy": (2, 0), "multiply": (1, 0), "squared_norms": (1, 0), "count": (1, 0),
-    "sgd": (5, 6), "adam": (6, 9), "lamb_moments": (5, 9), "lamb_weights": (5, 9), "novograd": (5, 9), "adagrad": (4, 4),
-}  # fmt: skip
+    "unscale": (3, 0),
+    "axpby": (3, 4),
+    "copy": (2, 0),
+    "multiply": (1, 0),
+    "squared_norms": (1, 0),
+    "count": (1, 0),
+    "sgd": (5, 6),
+    "adam": (6, 9),
+    "lamb_moments": (5, 9),
+    "lamb_weights": (5, 9),
+    "novograd": (5, 9),
+    "adagrad": (4, 4),
+}
 GUARD = 12345.0
 
 

@@ -25,9 +25,10 @@ def test_grad_and_version():
 def test_use_counts_see_other_holders():
     tensor, owner = torch.ones(2), torch.ones(2)
     storage = tensor.untyped_storage()
-    before = tensors.use_count(tensor), tensors.storage_use_count(storage)
+    handle = tensors.storage_handle(storage)
+    before = tensors.use_count(tensor), tensors.storage_use_count(handle)
     owner.grad, alias = tensor, tensor.data
-    assert (tensors.use_count(tensor), tensors.storage_use_count(storage)) == (before[0] + 1, before[1] + 1)
+    assert (tensors.use_count(tensor), tensors.storage_use_count(handle)) == (before[0] + 1, before[1] + 1)
     assert alias.data_ptr() == tensor.data_ptr()
 
 

@@ -1,0 +1,24 @@
+"""Edits of weights and masters before the first pass, when either may be made through `.data`."""
+
+import pytest
+import torch
+from torch import nn
+
+import shim as amp
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_an_edit_of_either_side_counts(device, order):
+    model = nn.Linear(3, 1, bias=False).to(device)
+    nn.init.constant_(model.weight, 1 / 3)
+    optimizer = torch.optim.SGD(model.parameters(), 0)
+    amp.initialize(model, optimizer, opt_level="O2", loss_scale=1, verbosity=0)
+    for side in order:
+        edited = (model.weight, next(amp.master_params(optimizer)))[side]
+        edited.data[0, side] = 5 + side
+    with amp.scale_loss(model.weight.sum(), optimizer) as scaled:
+        scaled.backward()
+    optimizer.step()
+    want = torch.tensor([[5, 6, 1 / 3]], device=device)
+    assert torch.equal(next(amp.master_params(optimizer)), want)
+    assert torch.equal(model.weight, want.half())

@@ -70,6 +70,13 @@ def _open(
         opened[-1].open([], [], direct, scaler, scale)
 
 
+def _show(loss: Tensor, scale: float | Tensor, bindings: Sequence[Binding], models: Sequence[nn.Module]) -> None:
+    for observer in session.current.observers:
+        params = [param for binding in bindings for param in binding.roster.weights + binding.roster.direct]
+        params += [leaf for model in models for leaf in _leaves(model)]
+        observer(loss, scale, params, bulk.grads(params))
+
+
 @contextlib.contextmanager
 def scaled(
     loss: Tensor,
@@ -91,6 +98,7 @@ def scaled(
         recording.note(binding.optimizer)
     if is_inert(scaler, bindings) and not any(gradients.phase is Phase.DELAYED for gradients in busy):
         yield loss
+        _show(loss, 1.0, bindings, models)
         return
     for binding in bindings:
         binding.ranks.join(binding.start())
@@ -104,6 +112,7 @@ def scaled(
     try:
         _open(bindings, models, scaler, scale, opened)
         yield loss * scale.to(loss.device)
+        _show(loss, scale, bindings, models)
         if delay_unscale:
             for gradients in opened:
                 gradients.delay(scaler, revision, scale)
@@ -140,6 +149,8 @@ def grad(
         binding.ranks.join(binding.start())
     scale = scaler.snapshot(bindings[0].roster.device if bindings else loss.device)
     grads = list(torch.autograd.grad(loss * scale.to(loss.device), inputs, **options))
+    for observer in session.current.observers:
+        observer(loss, scale, inputs, grads)
     scaler.overflow.zero_()
     results = iter(unscaled_copies(bulk.where_present(grads)[0], scale, scaler.overflow))
     if not is_inert(scaler, bindings):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +34,8 @@ class Session:
     bypassed: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)
     #: For naming parameters in messages.
     models: weakref.WeakSet[nn.Module] = field(default_factory=weakref.WeakSet)
+    #: Called after each backward pass with its loss, its scale, its parameters and their scaled gradients.
+    observers: list[Callable[..., None]] = field(default_factory=list)
 
 
 current = Session()

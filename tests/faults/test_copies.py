@@ -6,6 +6,7 @@ import io
 import pickle
 import warnings
 from collections import UserDict, namedtuple
+from unittest import mock
 
 import pytest
 import torch
@@ -77,7 +78,14 @@ def compiled(model, x):
     return torch.compile(model, backend="aot_eager")
 
 
-FORMS = {"DataParallel": lambda model, x: nn.DataParallel(model), "trace": traced, "compile": compiled}
+def replicated(model, x):
+    if x.is_cuda:
+        return nn.DataParallel(model, device_ids=[0, 0])
+    with mock.patch("torch.cuda.is_available", return_value=False):  # or it would move the model to the GPU
+        return nn.DataParallel(model)
+
+
+FORMS = {"DataParallel": replicated, "trace": traced, "compile": compiled}
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -1,0 +1,118 @@
+"""`amp.diagnose`: where an overflow comes from. Nothing here is imported, or runs, until it is asked for."""
+
+from __future__ import annotations
+
+import weakref
+from collections import defaultdict
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+from shim.core import session
+from shim.diagnosis.backward import BackwardWatch
+from shim.diagnosis.findings import Finding, Printed, Report
+from shim.diagnosis.forward import ForwardWatch
+from shim.diagnosis.hooks import Hooks, readable
+from shim.diagnosis.values import span
+
+__all__ = ["Diagnosis", "Finding", "diagnose"]
+
+_watched: weakref.WeakKeyDictionary[nn.Module, Diagnosis] = weakref.WeakKeyDictionary()
+_printed: Printed = defaultdict(set)
+
+
+class Diagnosis:
+    """The watch on one model. It ends with `remove()`, with its `with` block, or with the model."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = weakref.ref(model)
+        self._report = Report(model, _printed)
+        self._forward, self._backward = ForwardWatch(self._report), BackwardWatch(self._report)
+        self._hooks = Hooks(model, self._forward, self._backward)
+
+    @property
+    def findings(self) -> list[Finding]:
+        """One for each kind and module, oldest first. They outlast the watch."""
+        return list(self._report.findings.values())
+
+    def remove(self) -> None:
+        self._hooks.remove()
+        self._backward.on = False
+        if (model := self._model()) is not None and _watched.get(model) is self:
+            del _watched[model]
+        if not _watched and _after_backward in session.current.observers:
+            session.current.observers.remove(_after_backward)
+
+    def __enter__(self) -> Diagnosis:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.remove()
+
+    def _owners(self, params: Sequence[Tensor]) -> list[str]:
+        """The modules that hold any of these parameters."""
+        model, wanted = self._model(), set(map(id, params))
+        named = model.named_parameters() if model is not None else ()
+        return list(dict.fromkeys(name.rpartition(".")[0] for name, param in named if id(param) in wanted))
+
+
+def diagnose(model: nn.Module) -> Diagnosis:
+    """Watch `model`, and print where values or gradients stop being finite, or underflow. This slows training.
+
+    A model that is being watched already gives the same object again. Its copies are not watched.
+
+        with amp.diagnose(model) as diagnosis:
+            train(model)
+        print(diagnosis.findings)
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"amp.diagnose needs an nn.Module, not {type(model).__name__}. Call it once for each model.")
+    if isinstance(model, DataParallel | DistributedDataParallel):
+        return diagnose(model.module)
+    if not _watched:
+        _printed.clear()
+    if model not in _watched:
+        _watched[model] = Diagnosis(model)
+    if _after_backward not in session.current.observers:
+        session.current.observers.append(_after_backward)
+    return _watched[model]
+
+
+def _after_backward(loss: Tensor, scale: float | Tensor, params: list[Tensor], grads: list[Tensor | None]) -> None:
+    """Give one verdict on a pass, however many watched models it went through."""
+    if not _watched or not readable():
+        return
+    involved = [each for each in _watched.values() if each._backward.reached or each._owners(params)]
+    value = span([loss])
+    culprits = [(each, name) for each in involved if (name := each._forward.end_pass(not value.finite)) is not None]
+    bad = [param for param, grad in zip(params, grads, strict=True) if involved and not span([grad]).finite]
+    if involved and not value.finite:
+        each, name = culprits[0] if culprits else (involved[0], None)
+        cause = (
+            "No module was seen to go wrong, so check the targets and the loss function."
+            if name is None
+            else f"It goes back to {each._report.title(name)}."
+        )
+        each._report.add("loss", [name], f"The loss is {value.flaw} before scaling, so no loss scale can help. {cause}")
+    elif bad:
+        _explain_gradients(involved, bad, float(scale))
+    for each in involved:
+        if value.finite and not bad:
+            each._backward.report_underflow(float(scale))
+        each._backward.restart()
+
+
+def _explain_gradients(involved: list[Diagnosis], bad: list[Tensor], scale: float) -> None:
+    if bursts := {each._backward.burst: each._backward for each in involved if each._backward.burst}:
+        bursts[min(bursts)].report_burst(scale)
+        return
+    for each in involved:
+        if owners := each._owners(bad):
+            each._report.add(
+                "gradient",
+                [None],
+                f"The loss is finite, but at loss scale {scale:g} the parameters of {', '.join(map(repr, owners[:8]))} "
+                "got gradients that are not. No watched operation made them: they come from a sum of gradients, "
+                "another rank, or compiled or scripted code.",
+            )

@@ -1,0 +1,55 @@
+"""What a diagnosis has found, and how much of it gets printed."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import nn
+
+Kind = Literal["input", "output", "weights", "loss", "scale", "gradient", "statistics", "underflow"]
+#: What was printed, by kind. Models share it, since a script may build a new one for every batch.
+Printed = defaultdict[Kind, set[tuple[int, str | None]]]
+
+PRINTS_PER_KIND = 5
+_NAMES_PER_LINE = 8
+
+
+@dataclass
+class Finding:
+    kind: Kind
+    module: str | None  #: as in `named_modules()`, so "" is the model. None is somewhere outside it.
+    message: str  #: from the first time
+    count: int = 1
+
+
+class Report:
+    def __init__(self, model: nn.Module, printed: Printed) -> None:
+        self.findings: dict[tuple[Kind, str | None], Finding] = {}
+        self._classes = {name: type(module).__name__ for name, module in model.named_modules()}
+        self._architecture = hash(tuple(self._classes.items()))
+        self._printed = printed
+
+    def title(self, module: str) -> str:
+        return f"'{module}' ({self._classes[module]})" if module else f"the model ({self._classes['']})"
+
+    def titles(self, modules: Sequence[str]) -> str:
+        more = len(modules) - _NAMES_PER_LINE
+        return ", ".join(map(self.title, modules[:_NAMES_PER_LINE])) + (f" and {more} more" if more > 0 else "")
+
+    def add(self, kind: Kind, modules: Sequence[str | None], message: str) -> None:
+        """Record one message about these modules, and print it if it is news."""
+        new = []
+        for module in modules:
+            if (kind, module) in self.findings:
+                self.findings[kind, module].count += 1
+            else:
+                self.findings[kind, module] = Finding(kind, module, message)
+                new.append(module)
+        printed = self._printed[kind]
+        if new and len(printed) < PRINTS_PER_KIND and (key := (self._architecture, new[0])) not in printed:
+            printed.add(key)
+            last = " Further findings of this kind are not printed." if len(printed) == PRINTS_PER_KIND else ""
+            print(f"amp.diagnose [{kind}] {message}{last}", flush=True)

@@ -206,6 +206,8 @@ def bad_options(device):
     for name in "message_size", "gradient_predivide_factor":
         with pytest.raises(ValueError, match=f"{name} must be a positive number, not 0"):
             DistributedDataParallel(nn.Linear(1, 1).to(device), **{name: 0})
+    with pytest.raises(NotImplementedError, match=r"Use torch\.nn\.parallel"):
+        DistributedDataParallel(nn.Linear(1, 1).to(device)).join()
 
 
 def test_bad_options_are_refused(on_ranks):

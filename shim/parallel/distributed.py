@@ -4,7 +4,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -82,6 +82,9 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         output = self.module(*inputs, **kwargs)
         self._trigger.watch(_leaves(output))
         return output
+
+    def join_hook(self, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError("join() is not supported here. Use torch.nn.parallel.DistributedDataParallel.")
 
     def enable_allreduce(self) -> None:
         self.require_backward_grad_sync = True

@@ -51,13 +51,15 @@ class Ranks:
         """Call `function` on every rank and return the results in rank order."""
         __tracebackhide__ = True
         call = pickle.dumps((function, args, kwargs))
+        timeout = self.timeout
         if not self._processes:
             self._start()
+            timeout *= 2  # on a busy machine, importing torch takes a good part of it
         try:
             for pipe in self._pipes:
                 with contextlib.suppress(OSError):  # a dead rank is reported below
                     pipe.send_bytes(call)
-            return self._collect()
+            return self._collect(timeout)
         except BaseException:
             self.close(patience=0)  # a collective may be half done, so these ranks can't serve again
             raise
@@ -86,11 +88,11 @@ class Ranks:
             self._processes.append(process)
             self._pipes.append(ours)
 
-    def _collect(self):
+    def _collect(self, timeout):
         __tracebackhide__ = True
         waiting = {pipe: rank for rank, pipe in enumerate(self._pipes)}
         results, failures = {}, []
-        deadline = time.monotonic() + self.timeout
+        deadline = time.monotonic() + timeout
         while waiting and (ready := wait(list(waiting), max(0, deadline - time.monotonic()))):
             for pipe in ready:
                 rank = waiting.pop(pipe)
@@ -102,7 +104,7 @@ class Ranks:
                 if failure:
                     failures.append(f"rank {rank} {failure}")
                     deadline = min(deadline, time.monotonic() + GRACE)
-        late = "was still running" if failures else f"gave no answer in {self.timeout:g} s"
+        late = "was still running" if failures else f"gave no answer in {timeout:g} s"
         failures += [f"rank {rank} {late}" for rank in waiting.values()]
         if failures:
             raise RankError("\n".join(failures))

@@ -15,7 +15,7 @@ def test_an_exception_comes_back_with_its_traceback():
 
 def test_a_hang_and_a_death_are_reported_and_ranks_restart():
     with Ranks(world_size=1, timeout=0.1) as ranks:
-        with pytest.raises(RankError, match=r"rank 0 gave no answer in 0\.1 s"):
+        with pytest.raises(RankError, match=r"rank 0 gave no answer in 0\.2 s"):
             ranks.run(time.sleep, 600)
         ranks.timeout = 120
         with pytest.raises(RankError, match="rank 0 died with exit code 3"):

@@ -18,7 +18,7 @@ bool has_own_memory(PyTypeObject* type) {
   static PyTypeObject* accepted = nullptr;  // the latest subclass, since a list is mostly of one
   if (type == tensor_class || type == accepted) return true;
   const py::handle subclass(reinterpret_cast<PyObject*>(type));
-  if (!subclass.attr("__torch_dispatch__").is(py::handle(no_dispatch))) return false;
+  if (subclass.attr("__torch_dispatch__").ptr() != no_dispatch) return false;
   Py_INCREF(type);  // or another class could take its address
   Py_XDECREF(std::exchange(accepted, type));
   return true;

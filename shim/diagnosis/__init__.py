@@ -85,16 +85,17 @@ def _after_backward(loss: Tensor, scale: float | Tensor, params: list[Tensor], g
         return
     involved = [each for each in _watched.values() if each._backward.reached or each._owners(params)]
     value = span([loss])
-    culprits = [(each, name) for each in involved if (name := each._forward.end_pass(not value.finite)) is not None]
+    culprits = [(each, culprit) for each in involved if (culprit := each._forward.end_pass(not value.finite))]
     bad = [param for param, grad in zip(params, grads, strict=True) if involved and not span([grad]).finite]
     if involved and not value.finite:
-        each, name = culprits[0] if culprits else (involved[0], None)
+        each, culprit = culprits[0] if culprits else (involved[0], None)
         cause = (
-            "No module was seen to go wrong, so check the targets and the loss function."
-            if name is None
-            else f"It goes back to {each._report.title(name)}."
+            f"It goes back to the {culprit.kind} of {each._report.title(culprit.module)}."
+            if culprit
+            else "No module was seen to go wrong, so check the targets and the loss function."
         )
-        each._report.add("loss", [name], f"The loss is {value.flaw} before scaling, so no loss scale can help. {cause}")
+        message = f"The loss is {value.flaw} before scaling, so no loss scale can help. {cause}"
+        each._report.add("loss", [culprit.module if culprit else None], message)
     elif bad:
         _explain_gradients(involved, bad, float(scale))
     for each in involved:

@@ -90,7 +90,7 @@ class BackwardWatch:
                 "scale",
                 [module],
                 f"The loss is finite, but at loss scale {scale:g} a float16 gradient overflows {where}. A dynamic "
-                "scale comes down by itself, and a few skipped steps are normal. A static one needs lowering.",
+                "scale comes down by itself, which is normal unless it gets to 1. A static one needs lowering.",
             )
             return
         remedy = (

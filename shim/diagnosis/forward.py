@@ -25,7 +25,7 @@ class ForwardWatch:
         self._report = report
         self._variances: dict[str, float] = {}
         self._ruined: list[str] = []
-        self._culprit: str | None = None  # of the latest spoilt forward since the last pass
+        self._culprit: Suspect | None = None  # of the latest spoilt forward since the last pass
         self.restart()
 
     def restart(self) -> None:
@@ -71,7 +71,7 @@ class ForwardWatch:
             self._blame(self._suspect)
 
     def _blame(self, suspect: Suspect) -> None:
-        self._spoilt, self._culprit = True, suspect.module
+        self._spoilt, self._culprit = True, suspect
         self._report.add(suspect.kind, [suspect.module], suspect.message)
 
     def _check_statistics(self, name: str, module: nn.Module) -> None:
@@ -94,8 +94,8 @@ class ForwardWatch:
                 "to a checkpoint.",
             )
 
-    def end_pass(self, bad_loss: bool) -> str | None:
-        """The module at which a forward since the last pass went wrong, if one did."""
+    def end_pass(self, bad_loss: bool) -> Suspect | None:
+        """Where a forward since the last pass went wrong, if one did."""
         if bad_loss and self._suspect and not self._spoilt:
             self._blame(self._suspect)
         self.report_statistics()

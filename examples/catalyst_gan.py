@@ -4,6 +4,7 @@ docs/catalyst.md says how to install Catalyst. Then: python examples/catalyst_ga
 """
 
 import argparse
+import warnings
 
 import torch
 from catalyst import dl
@@ -15,6 +16,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from shim.catalyst import AmpEngine, DistributedAmpEngine
 
 NOISE, PIXELS, WIDTH = 16, 64, 96
+
+warnings.filterwarnings("ignore", "No ``I(Backward|Optimizer)Callback")  # this runner takes its own steps
 
 
 def perceptron(inputs: int, outputs: int, *last: nn.Module) -> nn.Module:
@@ -52,7 +55,7 @@ class GanRunner(dl.Runner):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--opt-level", default="O2")
-    parser.add_argument("--epochs", type=int, default=100)
+    parser.add_argument("--epochs", type=int, default=60)
     parser.add_argument("--ranks", type=int, default=1, help="processes: one a GPU, or any number with --cpu")
     parser.add_argument("--port", type=int, default=2112, help="where the ranks meet")
     parser.add_argument("--cpu", action="store_true")

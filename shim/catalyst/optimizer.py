@@ -34,7 +34,7 @@ class AmpOptimizer(AcceleratedOptimizer):
         return AmpOptimizer(self.optimizer, device_placement=False, clip=clip)
 
     def step(self, closure: Callable[[], Any] | None = None) -> None:
-        if self._clip is not None:
+        if self._clip is not None and self.gradient_state.sync_gradients:
             self._clip(list(shim.master_params(self.optimizer)))
         super().step(closure)
 

@@ -92,7 +92,7 @@ def _after_backward(loss: Tensor, scale: float | Tensor, params: list[Tensor], g
         cause = (
             f"It goes back to the {culprit.kind} of {each._report.title(culprit.module)}."
             if culprit
-            else "No module was seen to go wrong, so check the targets and the loss function."
+            else "No module was seen to go wrong, so check the targets, the loss function and any compiled code."
         )
         message = f"The loss is {value.flaw} before scaling, so no loss scale can help. {cause}"
         each._report.add("loss", [culprit.module if culprit else None], message)

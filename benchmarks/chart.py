@@ -67,7 +67,7 @@ def draw(results: dict[str, Any], path: Path) -> None:
     shown = [name for name in BARS if name in legend]
     labels = [BARS[name][0] for name in shown]
     figure.legend(
-        [legend[name] for name in shown], labels, loc="outside lower center", ncols=4, frameon=False, fontsize=9
+        [legend[name] for name in shown], labels, loc="outside lower center", ncols=3, frameon=False, fontsize=9
     )
     machine = results["environment"]
     figure.suptitle(f"{'Smoke test: ' * results['smoke']}{machine['device']}, torch {machine['torch']}", fontsize=10)

@@ -36,7 +36,9 @@ def test_digits_is_as_accurate_in_mixed_precision(run, device):
 
 @pytest.mark.parametrize("options", ["", "--unrolled --registered --level O1"], ids=["first_order", "unrolled"])
 def test_darts_search_learns_and_prints_a_genotype(run, device, options):
-    output = run("darts_search.py", f"--device {device} --epochs 2 --cells 2 --nodes 1 --channels 4 --batch 128 {options}")
+    output = run(
+        "darts_search.py", f"--device {device} --epochs 2 --cells 2 --nodes 1 --channels 4 --batch 128 {options}"
+    )
     first, second = map(float, re.findall(r"training loss ([\d.]+)", output))
     assert second < first
     edges = re.findall(r"node 2 = (\w+)\(node 0\) \+ (\w+)\(node 1\)", output)

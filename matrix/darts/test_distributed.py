@@ -27,7 +27,7 @@ SETUPS = [
 def groups():
     """Ranks by count and backend. Each group starts when first used."""
     with contextlib.ExitStack() as stack:
-        yield {key: stack.enter_context(Ranks(*key)) for key in ((1, "gloo"), (2, "gloo"), (1, "nccl"))}
+        yield {key: stack.enter_context(Ranks(*key, timeout=300)) for key in ((1, "gloo"), (2, "gloo"), (1, "nccl"))}
 
 
 def shard(batch, rank):

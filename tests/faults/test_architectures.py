@@ -3,7 +3,7 @@
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils import parametrizations, rnn
+from torch.nn.utils import parametrizations, prune, rnn
 from torch.utils.checkpoint import checkpoint
 
 from tests.faults.runs import sgd
@@ -139,5 +139,58 @@ def test_sparse_embeddings_with_an_overflow(name, like_float32):
             assert run.params(optimizer)[0].grad.is_sparse
             optimizer.step()
         return run.moved(model)
+
+    like_float32(script, loss_scale="dynamic")
+
+
+def test_pruning_mid_run(like_float32):
+    def script(run):
+        model, optimizer = run.setup()
+        run.train(model, optimizer)
+        prune.custom_from_mask(model[0], "weight", run.random(0, 8, 6) > 0)
+        run.train(model, optimizer)
+        prune.remove(model[0], "weight")
+        run.train(model, optimizer)
+        return run.moved(model)
+
+    like_float32(script)
+
+
+def test_a_lazy_module_must_be_built_before_it_gets_masters(like_float32):
+    def script(run):
+        model = nn.LazyLinear(3, device=run.device)
+        optimizer = sgd(model.parameters())
+        if run.level in ("O2", "O5"):
+            with pytest.raises(RuntimeError, match=r"(?i)lazy.*forward"):
+                run.initialize(model, optimizer)
+            run.loss(model)
+            assert model.weight.dtype == torch.float32
+        run.initialize(model, optimizer)
+        run.loss(model)
+        model.start = run.model(lambda: nn.Linear(6, 3)).start
+        model.load_state_dict(model.start)
+        run.train(model, optimizer)
+        return run.moved(model)
+
+    like_float32(script)
+
+
+class Spectral(nn.Linear):
+    """Has a complex parameter, as Fourier layers do."""
+
+    def __init__(self):
+        super().__init__(6, 3)
+        self.filter = nn.Parameter(torch.randn(6, dtype=torch.complex64))
+
+    def forward(self, x):
+        return super().forward((x.float() * self.filter).abs().to(x.dtype))
+
+
+def test_a_complex_parameter(like_float32):
+    def script(run):
+        model, optimizer = run.setup(sgd, Spectral)
+        run.overflow(model, optimizer)
+        run.train(model, optimizer)
+        return {name: torch.view_as_real(t) if t.is_complex() else t for name, t in run.moved(model).items()}
 
     like_float32(script, loss_scale="dynamic")

@@ -106,3 +106,17 @@ def test_using_scaled_gradients_inside_the_block_is_refused(misuse, run):
             run.backward(run.loss(model), optimizer)
     optimizer.step()
     assert_same(model.state_dict(), model.start)
+
+
+@pytest.mark.parametrize("delayed", [False, True])
+def test_giving_up_the_whole_step_with_the_models_zero_grad(delayed, like_float32):
+    def script(run):
+        model, optimizer = run.setup()
+        run.backward(run.loss(model, 0), optimizer, delay_unscale=delayed)
+        failed_pass(run, model, optimizer, torch.OutOfMemoryError)
+        model.zero_grad()
+        run.backward(run.loss(model, 1), optimizer)
+        optimizer.step()
+        return run.moved(model)
+
+    like_float32(script, loss_scale="dynamic")

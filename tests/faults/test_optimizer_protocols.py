@@ -154,3 +154,30 @@ def test_zero_grad_discards_a_pass_that_was_never_stepped(set_to_none, delay, li
         return run.moved(model)
 
     like_float32(script)
+
+
+STOCK = {
+    "Adagrad": dict(eps=0.05, initial_accumulator_value=0.1),  # has state from its construction on
+    "Adadelta": dict(eps=0.05, lr=0.1),
+    "Adamax": dict(eps=0.05),
+    "ASGD": {},
+    "NAdam": dict(eps=0.05),
+    "RAdam": dict(eps=0.05),
+    "Adam": dict(eps=0.05, amsgrad=True),
+    "AdamW": dict(eps=0.05, fused=True),
+    "SGD": dict(lr=0.01, maximize=True, foreach=True),
+}
+
+
+@pytest.mark.parametrize("name", STOCK)
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_torchs_other_optimizers_and_options(name, like_float32):
+    def script(run):
+        model, optimizer = run.setup(lambda params: getattr(torch.optim, name)(params, **STOCK[name]))
+        for batch in range(3):
+            run.overflow(model, optimizer)
+            run.train(model, optimizer, [batch])
+            optimizer.load_state_dict(optimizer.state_dict())
+        return run.moved(model)
+
+    like_float32(script)

@@ -36,7 +36,7 @@ class Weight:
         #: What the optimizers step. Its `.grad` is the true, unscaled gradient.
         self.master = value.float() if mastered and dtype != torch.float32 else self.value
         self.scaled: torch.Tensor | None = None  #: gradient that no exit from `scale_loss` has unscaled yet
-        self.roundings = 0  #: steps taken in half precision, each of which may round the other way elsewhere
+        self.drift = 0.0  #: how far steps in half precision may have parted from the same steps on another device
 
     @property
     def mastered(self) -> bool:
@@ -45,6 +45,12 @@ class Weight:
     def add_gradient(self, gradient: torch.Tensor) -> None:
         earlier = 0.0 if self.master.grad is None else self.master.grad.float()
         self.master.grad = (earlier + gradient.float()).to(self.master.dtype)
+
+    def allow_for_step(self, before: torch.Tensor) -> None:
+        """One unit in the last place of the weight and one of the update: a CPU rounds both, a GPU only their sum."""
+        after = self.master.detach()
+        size = (after.abs() + (after - before).abs()).nan_to_num(0, 0).max().item()
+        self.drift += torch.finfo(after.dtype).eps * max(size, 1)
 
     @torch.no_grad()
     def assign(self, value: torch.Tensor) -> None:
@@ -102,8 +108,8 @@ class Oracle:
             x, (weight, gain) = program.batch(row, model, "cpu"), (each.value for each in self.models[model])
             total = total + program.output(x, weight.to(self.linear_dtype), gain)
             size += program.output(x.abs(), weight.detach().float().abs(), gain.detach().abs()).item()
-        roundings = 4 + 2 * max(weight.roundings for weight in self._weights(loss.models))
-        slack = size * (self.tolerance + roundings * roundoff(self.linear_dtype))
+        drift = max(weight.drift for weight in self._weights(loss.models))
+        slack = size * (self.tolerance + drift + 4 * roundoff(self.linear_dtype))
         seen = {"loss": self._near(total, slack), "scale of the loss": self._near(torch.tensor(scale.value))}
         if fail and not self.idle(loss_id):
             return seen
@@ -118,17 +124,17 @@ class Oracle:
         if poison:
             self.models[poison.model][Toy.NAMES.index(poison.name)].scaled.view(-1)[0] = poison.value
         if not delay or self.idle(loss_id):
-            self._unscale(loss.optimizers, loss_id)
+            self._unscale(loss.optimizers, loss_id, finite_loss=bool(total.isfinite()))
         return seen
 
-    def _unscale(self, optimizers: tuple[int, ...], loss_id: int) -> None:
+    def _unscale(self, optimizers: tuple[int, ...], loss_id: int, finite_loss: bool) -> None:
         scale, overflow = self.scales[loss_id], False
         for weight in self._stepped_by(optimizers):
             if weight.scaled is not None:
                 overflow |= not weight.scaled.isfinite().all()
                 weight.add_gradient(weight.scaled.float() / scale.value)
                 weight.scaled = None
-        if not self.idle(loss_id) and scale.update(overflow):
+        if not self.idle(loss_id) and scale.update(overflow, finite_loss):
             self.must_skip.update(optimizers)
 
     def zero(self, optimizer: int, how: str) -> dict:
@@ -158,29 +164,37 @@ class Oracle:
     def step(self, optimizers: list[int]) -> dict:
         seen = {}
         for optimizer in optimizers:
-            skipped = seen[f"optimizer {optimizer} skipped"] = optimizer in self.must_skip
+            skipped = optimizer in self.must_skip or self._shares_an_overflow(optimizer)
+            seen[f"optimizer {optimizer} skipped"] = skipped
             self.must_skip.discard(optimizer)
             if not skipped:
+                weights = self._stepped_by([optimizer])
+                halves = {each: each.master.detach().clone() for each in weights if each.master.dtype != torch.float32}
                 self.optimizers[optimizer].step()
-            for weight in self._weights(self.owned[optimizer]):
-                weight.roundings += not skipped and weight.master.dtype != torch.float32
+                for weight, before in halves.items():
+                    weight.allow_for_step(before)
         for weight in self._stepped_by(optimizers):  # only now, since two optimizers may share a master
             if weight.mastered:
                 weight.assign(weight.master)
                 weight.master.grad = None
         return seen
 
+    def _shares_an_overflow(self, optimizer: int) -> bool:
+        """Another optimizer's pass or clipping may have spoilt a gradient that this one would apply too."""
+        others = {model for other, models in enumerate(self.owned) if other != optimizer for model in models}
+        gradients = (weight.master.grad for weight in self._weights(others.intersection(self.owned[optimizer])))
+        return self.scales[0].dynamic and any(each is not None and not each.isfinite().all() for each in gradients)
+
     def state(self) -> dict:
         seen: dict = {"scales and clean passes": [(scale.value, scale.clean) for scale in self.scales]}
         for index, model in enumerate(self.models):
             for name, weight in zip(Toy.NAMES, model, strict=True):
                 dtype = weight.value.dtype
-                slack = roundoff(dtype) * (1 if weight.mastered else 2 * weight.roundings)
+                slack = roundoff(dtype) if weight.mastered else weight.drift
                 seen[f"model {index}, {name}"] = self._near(weight.master, slack, dtype)
         for optimizer, models in enumerate(self.owned):
             for index, weight in enumerate(self._weights(models)):
-                slack = 2 * weight.roundings * roundoff(weight.master.dtype)
-                seen[f"optimizer {optimizer}, master {index}"] = self._near(weight.master, slack)
+                seen[f"optimizer {optimizer}, master {index}"] = self._near(weight.master, weight.drift)
         return seen
 
     def add_group(self, optimizer: int, model: int) -> dict:

@@ -11,10 +11,11 @@ class Scale:
         self.value = 2.0**16 if self.dynamic else float(setting)
         self.window, self.clean = window, 0
 
-    def update(self, overflow: bool) -> bool:
+    def update(self, overflow: bool, finite_loss: bool) -> bool:
         """Count a pass, and say whether it costs a step."""
         if self.dynamic and overflow:
-            self.value, self.clean = self.value / 2, 0
+            lowest = 0.0 if finite_loss else min(self.value, 1.0)  # no scale cures a loss that is not finite
+            self.value, self.clean = max(self.value / 2, lowest), 0
             return True
         self.clean += 1
         if self.dynamic and self.clean == self.window:

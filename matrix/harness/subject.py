@@ -152,7 +152,8 @@ class Subject:
         if how == "edit_by_loading":
             self.models[model].load_state_dict(values)
         elif how == "edit_masters":
-            masters = optimizer.param_groups[self.owned[owner].index(model)]["params"]
+            first = len(Toy.NAMES) * self.owned[owner].index(model)
+            masters = list(amp.master_params(optimizer))[first : first + len(Toy.NAMES)]
             for master, value in zip(masters, values.values(), strict=True):
                 master.data.copy_(value)
             amp.masters_to_weights(optimizer)

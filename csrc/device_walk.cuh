@@ -32,7 +32,7 @@ struct Table {
 template <class R, int Width>
 __device__ __forceinline__ void sweep(const R& rule, char* const* data, const Dtype* dtype, int begin, int end,
                                       Findings& found) {
-  constexpr int kUnroll = R::kColumns <= 3 ? 4 : 2;  // enough bytes in flight to cover the memory's latency
+  constexpr int kUnroll = R::kColumns <= 3 ? 4 : 1;  // enough bytes in flight to cover the memory's latency
 #pragma unroll 1
   for (int first = begin + threadIdx.x; first < end; first += kUnroll * kThreads) {
     uint4 raw[kUnroll][R::kColumns] = {};
@@ -62,9 +62,10 @@ __device__ __forceinline__ void sweep(const R& rule, char* const* data, const Dt
   }
 }
 
+// Four blocks a multiprocessor, so that the others keep the memory busy while one looks up its row.
 template <class R, class T>
-__global__ __launch_bounds__(kThreads) void walk_chunks(const __grid_constant__ T table,
-                                                        const __grid_constant__ Shared shared) {
+__global__ __launch_bounds__(kThreads, 4) void walk_chunks(const __grid_constant__ T table,
+                                                           const __grid_constant__ Shared shared) {
   if (shared.skip && *shared.skip) return;
   int row = 0;  // the last one that starts at or before this block, which passes over empty rows
   for (int past = table.rows; past - row > 1;) {

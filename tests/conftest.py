@@ -6,6 +6,8 @@ import torch
 
 from shim.core import ledger
 
+pytest.register_assert_rewrite("tests.faults.runs")
+
 
 @pytest.fixture(params=["cpu", "cpu-as-gpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def place(request, monkeypatch):

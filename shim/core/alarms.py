@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import sys
 import warnings
-import weakref
 from collections.abc import Iterable
 
 import torch
@@ -34,68 +33,19 @@ def _names(params: Iterable[Tensor]) -> str:
     return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
 
 
-class MissedGradients:
-    """Notices work on the half gradients that the masters never see."""
-
-    def __init__(self) -> None:
-        self._armed = True
-        self.awaits_step = False  #: there has been a pass since the last step
-        self._missed: list[Tensor] = []
-        self._weights: list[Tensor] = []  # those that had a gradient when last seen
-        self._ids: list[int] = []
-        self._versions: list[int] = []
-        self._witness: weakref.ref[Tensor] | None = None  # tells new gradients from old ones at the same addresses
-
-    def after_own_pass(self, roster: Roster) -> None:
-        self.awaits_step, self._missed = self._armed and bool(roster.weights), []
-        self.accept(roster)
-
-    def forget_pass(self) -> None:
-        self.awaits_step, self._missed = False, []
-
-    def accept(self, roster: Roster) -> None:
-        """Take the half gradients as they are now to be in order."""
-        if self.awaits_step:
-            halves, self._weights = bulk.where_present(bulk.grads(roster.weights), roster.weights)
-            self._ids, self._versions = bulk.ids(halves), bulk.versions(halves)
-            self._witness = weakref.ref(halves[0]) if halves else None
-
-    def look(self, roster: Roster) -> None:
-        """Note the weights whose gradients have changed since `accept`."""
-        halves, weights = bulk.where_present(bulk.grads(roster.weights), roster.weights)
-        same_pass = self._witness is not None and self._witness() is not None
-        if same_pass and bulk.ids(halves) == self._ids and bulk.versions(halves) == self._versions:
-            return
-        if not halves or recording.capturing(roster.device):  # zeroing them all is no attempt to steer the step
-            return
-        untouched = set(zip(self._ids, self._versions, strict=True)) if same_pass or self.awaits_step else set()
-        now = zip(weights, halves, bulk.versions(halves), strict=True)
-        self._missed += [weight for weight, grad, version in now if (id(grad), version) not in untouched and grad.any()]
-        if self.awaits_step:
-            self._missed += [weight for weight in self._weights if weight.grad is None]
-
-    def before_step(self, roster: Roster) -> None:
-        had_pass = self.awaits_step
-        # Without a pass of its own, it may still have got gradients through masters that it shares.
-        if had_pass or (self._armed and roster.weights and not bulk.any_present(bulk.grads(roster.masters))):
-            self.look(roster)
-        missed = list({id(weight): weight for weight in self._missed}.values())
-        self.forget_pass()
-        if not missed:
-            return
-        self._armed = False
-        if not had_pass:
-            warn(
-                f"optimizer.step() ignores the gradients of {_names(missed)}: they never reached the float32 master "
-                "weights. Run backward inside `with amp.scale_loss(loss, optimizer) as scaled_loss:`, and pass it "
-                "every optimizer that needs these gradients."
-            )
-        else:
-            warn(
-                f"The gradients of {_names(missed)} were changed after they had been passed to the float32 master "
-                "weights, so optimizer.step() ignores the change. Clip or edit the gradients of "
-                "amp.master_params(optimizer), not of model.parameters(), and run every backward inside amp.scale_loss."
-            )
+def missed_gradients(weights: list[Tensor], had_pass: bool) -> None:
+    if not had_pass:
+        warn(
+            f"optimizer.step() ignores the gradients of {_names(weights)}: they never reached the float32 master "
+            "weights. Run backward inside `with amp.scale_loss(loss, optimizer) as scaled_loss:`, and pass it "
+            "every optimizer that needs these gradients."
+        )
+    else:
+        warn(
+            f"The gradients of {_names(weights)} were changed after they had been passed to the float32 master "
+            "weights, so optimizer.step() ignores the change. Clip or edit the gradients of "
+            "amp.master_params(optimizer), not of model.parameters(), and run every backward inside amp.scale_loss."
+        )
 
 
 class SkipRun:

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from shim.core import masters, stepping, stock, updates
 from shim.core.binding import Binding
+from shim.core.fused import FusedOptimizer
 from shim.core.policy import HALVES, Policy
 from shim.core.scaler import Scaler
 from shim.torch_private import optim as private
@@ -94,13 +95,16 @@ def _take_over(owner: Any, binding: Binding) -> None:
     vars(owner)[_KEY] = binding
     bare = private.bare_step(owner)
     run = functools.partial(stepping.step, binding, bare or _method(owner, "step"), bare is not None)
-    hooked = private.with_step_hooks(run) if bare else run
+    hooked = private.with_step_hooks(run)
 
     def step(self: Any, *args: Any, **kwargs: Any) -> Any:
         private.note_step(self)
+        if not bare or not private.is_observed(self):
+            return run(self, *args, **kwargs)
         result = hooked(self, *args, **kwargs)
-        if bare and binding.roster.masters and private.has_post_hooks(self):  # they may have edited either side
-            binding.refresh().copy_down_after_step(fused=False)
+        if binding.roster.masters and private.has_post_hooks(self):  # they may have edited either side
+            binding.refresh()
+            binding.copy_down_after_step()
         return result
 
     private.reports_to_schedulers(_replace(owner, "step", step))
@@ -110,8 +114,10 @@ def _take_over(owner: Any, binding: Binding) -> None:
 
 def _zero_grad(binding: Binding, own: Callable[..., Any], caller: Any, /, *args: Any, **kwargs: Any) -> Any:
     set_to_none = args[0] if args else kwargs.get("set_to_none")
-    binding.zero_grad(getattr(caller, "set_grad_none", True) if set_to_none is None else set_to_none)
-    return own(caller, *args, **kwargs)
+    # We do the standard method's work ourselves: it would visit every master's `.grad`, one by one.
+    standard = own in (Optimizer.zero_grad, FusedOptimizer.zero_grad) and kwargs.keys() <= {"set_to_none"}
+    binding.zero_grad(getattr(caller, "set_grad_none", True) if set_to_none is None else set_to_none, standard)
+    return None if standard else own(caller, *args, **kwargs)
 
 
 def _take_over_state(optimizer: Any, binding: Binding) -> None:
@@ -161,7 +167,8 @@ def _copy_down_after(wrapper: Any, binding: Binding) -> None:
     def step(self: Any, *args: Any, **kwargs: Any) -> Any:
         private.note_step(self)
         result = own_step(self, *args, **kwargs)
-        binding.refresh().copy_down_after_step(fused=False)
+        binding.refresh()
+        binding.copy_down_after_step()
         return result
 
     private.reports_to_schedulers(_replace(wrapper, "step", step))

@@ -8,9 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
-from shim.core import bulk, masters, optimizer_state, session, updates
-from shim.core.alarms import MissedGradients, SkipRun
+from shim.core import bulk, optimizer_state, session, updates
+from shim.core.alarms import SkipRun
 from shim.core.gradients import Gradients, Phase
+from shim.core.half_grads import HalfGrads
 from shim.core.ledger import Ledger
 from shim.core.master_grads import MasterGrads
 from shim.core.policy import Policy
@@ -33,7 +34,7 @@ class Binding:
         self.late_wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.gradients = Gradients()
         self.ranks = Ranks()
-        self.missed = MissedGradients()
+        self.halves = HalfGrads()
         self.skip_run = SkipRun()
         self.stepping = False
         self.started = False  #: from the first pass on, edits through `.data` go unseen
@@ -52,7 +53,8 @@ class Binding:
         return self._optimizer()
 
     def _enrol(self, earlier: Roster | None) -> None:
-        masters.alert_watchers()
+        if earlier is not None:
+            self.master_grads.reveal()
         self.roster = Roster(self.optimizer.param_groups, bool(self.policy.masters))
         self.roster.inherit(earlier, self.started)
         self.master_grads = MasterGrads(self.roster.masters)
@@ -61,6 +63,7 @@ class Binding:
         for other in session.current.bindings - {self}:
             if common := [p for p in other.roster.masters + other.roster.direct if id(p) in mine]:
                 self._overlaps[other] = other._overlaps[self] = common
+                other.master_grads.reveal()
             if shared := frozenset(mine.intersection(bulk.ids(other.roster.masters))):
                 self.sharers[other] = other.sharers[self] = shared
 
@@ -77,6 +80,7 @@ class Binding:
         """Catch up with whatever the script has done to the parameter groups and the weights."""
         self.refresh_groups()
         if self.roster.follow():
+            self.master_grads.reveal()
             self.master_grads = MasterGrads(self.roster.masters)
             updates.forget_state(self.optimizer)
         return self.roster
@@ -90,6 +94,22 @@ class Binding:
             if self.ledger.slots.device != roster.device:  # the model was moved after `initialize`
                 self.ledger = Ledger(roster.device)
         return roster
+
+    def drop_abandoned_grads(self) -> None:
+        """After `model.zero_grad()` with no step since the pass, the masters' gradients are given up as well."""
+        if self.gradients.phase is Phase.UNSCALED and (zeroed := self.halves.zeroed(self.roster)):
+            pairs = zip(self.roster.weights, self.roster.masters, strict=True)
+            self.master_grads.clear(keep=frozenset(id(master) for weight, master in pairs if id(weight) not in zeroed))
+
+    def before_pass(self) -> None:
+        self.ranks.join(self.start())
+        self.drop_spent_grads(before_pass=True)
+        self.drop_abandoned_grads()
+        if not self._overlaps:
+            self.master_grads.hide()
+
+    def copy_down_after_step(self, fused: bool = False) -> None:
+        self.roster.copy_down_after_step(self.master_grads.read(), fused)
 
     def check_shared_grads(self) -> None:
         """An overflow in another optimizer's pass marks only that one, but has spoilt the gradients of both."""
@@ -129,13 +149,14 @@ class Binding:
             other.spent -= common - awaited
         self.spent = awaited
 
-    def zero_grad(self, set_to_none: bool) -> None:
-        """The part of `zero_grad` that the optimizer itself knows nothing of."""
+    def zero_grad(self, set_to_none: bool, direct_too: bool) -> None:
+        """Zero the half and the master gradients, and with `direct_too` all that the optimizer's own method would."""
+        self.refresh_groups()
         self.gradients.discard()
-        self.missed.forget_pass()
+        self.halves.forget_pass()
+        params = self.roster.weights + (self.roster.direct if direct_too else [])
         if set_to_none:
-            bulk.clear_grads(self.roster.weights)
+            bulk.clear_grads(params)
             self.master_grads.clear()
         else:
-            for grad in bulk.present_grads(self.roster.weights):
-                (grad.detach_() if grad.grad_fn else grad.requires_grad_(False)).zero_()
+            bulk.zero_grads(params + (self.roster.masters if bulk.any_present(self.master_grads.read()) else []))

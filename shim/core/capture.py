@@ -45,8 +45,6 @@ class _Graph:
         self._optimizers = list(self._recording.optimizers.values())
         self._bindings = [binding for binding in map(attach.find, self._optimizers) if binding]
         self._fingerprints = list(map(_fingerprint, self._optimizers))
-        # The graph may write to these for as long as it lives, even once an eager step has replaced them.
-        self._grads = [bulk.grads(group["params"]) for o in self._optimizers for group in o.param_groups]
 
     def is_current(self) -> bool:
         for binding in self._bindings:

@@ -26,13 +26,14 @@ def clip_norm(
 
     deferred, squares, rest = [], [], []
     for binding in bindings:
-        rest += binding.roster.direct
         if binding.master_grads.norms is None:
             binding.master_grads.reveal()
             rest += binding.roster.masters
         else:
             deferred.append(binding.master_grads)
             squares.append(binding.master_grads.norms)
+        binding.master_grads.worth_hiding = True
+        rest += binding.roster.direct
     grads = bulk.present_grads(rest if len(bindings) == 1 else {id(p): p for p in rest}.values())
     sparse = [] if bulk.all_dense(grads) else [grad for grad in grads if grad.is_sparse]
     dense = [grad for grad in grads if not grad.is_sparse] if sparse else grads

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from shim import kernels
-from shim.core import ledger, masters, updates
+from shim.core import bulk, ledger, updates
 from shim.core.policy import HALVES, OptionError
 from shim.core.roster import Part
 from shim.core.updates import Step
@@ -47,12 +47,13 @@ class FusedOptimizer(Optimizer):
             self._refuse("the parameters' dtype", odd.pop(), "Use an optimizer from torch.optim for these")
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
-        super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
+        params = [param for group in self.param_groups for param in group["params"]]
+        to_none = self.set_grad_none if set_to_none is None else set_to_none
+        (bulk.clear_grads if to_none else bulk.zero_grads)(params)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        masters.alert_watchers()
         # GradScaler leaves these two here, for optimizers that have asked for them.
         scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         parts = [[Part(list({id(p): p for p in group["params"]}.values()), None)] for group in self.param_groups]

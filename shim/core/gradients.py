@@ -10,7 +10,7 @@ from shim import kernels
 from shim.core import bulk
 from shim.core.master_grads import MasterGrads
 from shim.core.scaler import Scaler
-from shim.core.unscaling import unscale_into
+from shim.core.unscaling import unscale
 
 
 class Phase(enum.Enum):
@@ -90,14 +90,13 @@ class Gradients:
 
     def close(self, scale: Tensor, flag: Tensor, master_grads: MasterGrads | None) -> None:
         """Unscale, and add up."""
-        halves, masters = bulk.where_present(bulk.grads(self.weights), self.masters)
-        if halves:
-            assert master_grads is not None
-            master_grads.accumulate(masters, halves, scale, flag)
+        if master_grads is not None and self.weights:
+            master_grads.accumulate(self.masters, bulk.grads(self.weights), scale, flag)
         self._backup = self._delayed_by = None
         grads = bulk.grads(self.direct)
         fresh, targets, earlier = bulk.where_present(grads, self.direct, self.earlier)
-        unscale_into(targets, fresh, earlier, scale, flag)
+        if fresh and (results := unscale(targets, fresh, earlier, scale, flag)[0]) is not fresh:
+            bulk.set_grads(targets, results)
         if len(fresh) < len(grads):
             for param, grad, before in zip(self.direct, grads, self.earlier, strict=True):
                 if grad is None and before is not None:

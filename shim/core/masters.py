@@ -13,38 +13,17 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from shim.core.policy import HALVES
 from shim.torch_private.optim import allow_foreach
-from shim.torch_private.tensors import get_grad, set_grad
 
 _masters = WeakIdKeyDictionary()  # weight -> Master
 _unrounded = WeakIdKeyDictionary()  # weight -> its float32 value, until an optimizer needs a master
 _loaded = WeakIdKeyDictionary()  # weights whose master came from a checkpoint
-_watchers: dict[int, weakref.WeakMethod[Callable[[], None]]] = {}
 
 
 class Master(nn.Parameter):
-    """A parameter that reports the use of its `.grad`.
-
-    While nobody has looked at the gradients, the norms found when unscaling still hold, and clipping can wait
-    for the optimizer's kernel. That saves two passes over memory.
-    """
+    """Stands for a half weight in an optimizer."""
 
     weight: weakref.ref[Tensor]
-
-    @property  # type: ignore[override]
-    def grad(self) -> Tensor | None:
-        if _watchers:
-            alert_watchers()
-        return get_grad(self)
-
-    @grad.setter
-    def grad(self, value: Tensor | None) -> None:
-        if _watchers:
-            alert_watchers()
-        set_grad(self, value)
-
-    @grad.deleter
-    def grad(self) -> None:
-        self.grad = None
+    watcher: weakref.WeakMethod[Callable[[], None]] | None = None
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _link, (self.weight(), self.data, self.requires_grad)
@@ -53,27 +32,52 @@ class Master(nn.Parameter):
         return _link(copy.deepcopy(self.weight(), memo), self.data.clone(), self.requires_grad)
 
 
+class WatchedMaster(Master):
+    """A master's class for as long as its watcher wants to hear of any use of `.grad`."""
+
+    @property  # type: ignore[override]
+    def grad(self) -> Tensor | None:
+        _alert(self)
+        return self.grad
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        _alert(self)
+        self.grad = value
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+    _grad = grad  # type: ignore[assignment]  # torch's older name for it
+
+
 allow_foreach(Master)
+allow_foreach(WatchedMaster)
 
 
-def watch(callback: Callable[[], None]) -> None:
-    """Call this bound method once, before the next use of any master's `.grad`."""
-    key = id(callback.__self__)  # type: ignore[attr-defined]
-    _watchers[key] = weakref.WeakMethod(callback, lambda _: _watchers.pop(key, None))
+def watch(masters: list[Any], watcher: weakref.WeakMethod[Callable[[], None]] | None) -> None:
+    """Have `watcher` called before the next use of any of these masters' `.grad`. None ends that."""
+    for master in masters:
+        master.__class__, master.watcher = Master if watcher is None else WatchedMaster, watcher
 
 
-def alert_watchers() -> None:
-    while _watchers:
-        if callback := _watchers.popitem()[1]():
-            callback()
+def _alert(master: Master | None) -> None:
+    if master is not None and master.watcher is not None:
+        watcher = master.watcher()
+        watch([master], None)
+        if watcher is not None:
+            watcher()
 
 
 def _link(weight: Tensor | None, value: Tensor, requires_grad: bool) -> nn.Parameter:
     """Make `value` the master of `weight`. Pickles refer to this function by name."""
     if weight is None:
         return nn.Parameter(value, requires_grad)
-    master = _masters[weight] = Master(value, requires_grad)
-    master.weight = weakref.ref(weight)
+    master = _masters[weight] = Master(value)
+    master.weight, itself = weakref.ref(weight), weakref.ref(master)
+    master.register_hook(lambda _: _alert(itself()))  # autograd writes `.grad` without asking the class
+    master.requires_grad_(requires_grad)
     _unrounded.pop(weight, None)
     return master
 
@@ -143,11 +147,10 @@ def follow(weight: Tensor, master: Tensor, before: Tensor | None = None) -> bool
     value = full_precision(weight)
     master.requires_grad_(weight.requires_grad)
     if (master.device, master.shape, master.stride()) != (value.device, value.shape, value.stride()):
-        alert_watchers()
-        grad = get_grad(master) if master.shape == value.shape else None
-        set_grad(master, None)
+        grad = master.grad if master.shape == value.shape else None
+        master.grad = None
         master.data = value
-        set_grad(master, grad if grad is None or grad.is_sparse else torch.empty_like(value).copy_(grad))
+        master.grad = grad if grad is None or grad.is_sparse else torch.empty_like(value).copy_(grad)
         return True
     if before is not None:
         value = torch.where(weight.detach() == before, master.detach(), value)

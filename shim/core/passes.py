@@ -59,7 +59,6 @@ def _open(
             weights, direct = ([p for p in params if id(p) not in taken] for params in (weights, direct))
         if models or len(bindings) > 1:
             taken.update(bulk.ids(weights + direct))
-        binding.drop_spent_grads(before_pass=True)
         opened.append(binding.gradients)
         binding.gradients.open(weights, mastered, direct, scaler, scale)
         binding.ranks.before_backward(binding.gradients)
@@ -96,16 +95,19 @@ def scaled(
     loss = loss.float()
     for binding in bindings:
         recording.note(binding.optimizer)
+        if recording.capturing(binding.roster.device):
+            recording.pin(binding, bulk.present_grads(binding.roster.weights + binding.roster.direct))
     if is_inert(scaler, bindings) and not any(gradients.phase is Phase.DELAYED for gradients in busy):
         yield loss
         _show(loss, 1.0, bindings, models)
         return
     for binding in bindings:
-        binding.ranks.join(binding.start())
+        binding.before_pass()
     # This block may add to their half gradients, as a generator's does to its discriminator's. That is no mistake.
-    bystanders = [other for other in session.current.bindings if other.missed.awaits_step and other not in bindings]
+    bystanders = [other for other in session.current.bindings if other.halves.awaits_step and other not in bindings]
     for other in bystanders:
-        other.missed.look(other.roster)
+        other.drop_abandoned_grads()
+        other.halves.look(other.roster)
     scale, revision = scaler.snapshot(bindings[0].roster.device if bindings else loss.device), scaler.revision
     summary = _summary(loss)
     opened: list[Gradients] = []
@@ -121,20 +123,19 @@ def scaled(
         for binding in bindings:
             binding.ranks.reduce_earlier(binding.gradients)  # the block itself may have turned the all-reduce on
             binding.gradients.close(scale, scaler.overflow, binding.master_grads)
-            binding.missed.after_own_pass(binding.roster)
+            binding.halves.after_own_pass(binding.roster)
             binding.ranks.after_unscaling()
-            if binding.sharers:  # another optimizer may change these gradients unseen
-                binding.master_grads.reveal()
         for gradients in opened[len(bindings) :]:
             gradients.close(scale, scaler.overflow, None)
     except BaseException:
         for gradients in opened:
             gradients.abandon()
-        bystanders += bindings
+        for binding in bindings:
+            binding.halves.after_failed_pass(binding.roster)
         raise
     finally:
         for other in bystanders:
-            other.missed.accept(other.roster)
+            other.halves.accept(other.roster)
     _conclude(scaler, summary, bindings, update=not delay_overflow_check)
 
 

@@ -22,7 +22,7 @@ class GradientPool:
         self._forget()
 
     def _forget(self) -> None:
-        self._owners: list[int] = []
+        self._owners: list[Tensor] = []
         self._tensors: list[Tensor] = []
         self._storages: list[UntypedStorage] = []
         self._handles: list[int] = []
@@ -44,8 +44,7 @@ class GradientPool:
         if device.type not in ("cpu", "cuda") or recording.capturing(device):  # a graph must own what it writes
             return list(map(torch.empty_like, masters))
         self.reclaim()
-        owners = bulk.ids(masters)
-        if owners == self._owners:
+        if bulk.same(masters, self._owners):
             bulk.exhaust(map(UntypedStorage.resize_, self._large, self._sizes))
         else:
             self._forget()
@@ -55,16 +54,16 @@ class GradientPool:
             self._large = [storage for storage in self._storages if storage.nbytes() >= _LARGE]
             self._sizes = [storage.nbytes() for storage in self._large]
             self._at_rest = self._references()
-            self._owners = owners
+            self._owners = list(masters)
         self._lent = True
         return list(self._tensors)
 
-    def reclaim(self) -> None:
-        """Take the tensors back, unless anything still refers to one of them: then they are its to keep."""
+    def reclaim(self, seen: bool = True) -> None:
+        """Take the tensors back. If the script has `seen` them and still refers to one, they are its to keep."""
         if not self._lent:
             return
         self._lent = False
-        if self._references() == self._at_rest and all(map(UntypedStorage.resizable, self._large)):
+        if not seen or (self._references() == self._at_rest and all(map(UntypedStorage.resizable, self._large))):
             for storage in self._large:
                 storage.resize_(0)
         else:

@@ -133,7 +133,6 @@ class Ranks:
 
 
 def _reduce_earlier(ddp: DistributedDataParallel, members: set[int], gradients: Gradients) -> None:
-    masters.alert_watchers()
     sources = gradients.weights + gradients.direct
     targets = gradients.masters + gradients.direct
     earlier = bulk.grads(gradients.masters) + gradients.earlier

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -49,6 +50,7 @@ class Recording:
 
 
 _active: Recording | None = None
+_pinned: weakref.WeakKeyDictionary[Any, list[Tensor]] = weakref.WeakKeyDictionary()
 
 
 @contextlib.contextmanager
@@ -64,6 +66,11 @@ def into(recording: Recording) -> Iterator[None]:
 def note(optimizer: Any) -> None:
     if _active is not None:
         _active.optimizers[id(optimizer)] = optimizer
+
+
+def pin(owner: Any, tensors: list[Tensor]) -> None:
+    """Keep older tensors alive that the graph may zero or add to: while the recording lives, or else `owner`."""
+    _pinned.setdefault(_active or owner, []).extend(tensors)
 
 
 def settings(read: Callable[[], Any], device: torch.device) -> Any:

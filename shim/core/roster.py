@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from itertools import chain, compress
-from operator import ne
+from operator import itemgetter, ne
 from typing import Any, NamedTuple
 
 import torch
@@ -60,21 +60,17 @@ class Roster:
             self.masters += mastered
             self.weights += weights
             self.direct += direct
-        self._ids = self._identify(groups)
-        self.has_repeats = len(seen) != sum(map(len, self._ids))
+        self._params = [list(group["params"]) for group in groups]
+        self.has_repeats = len(seen) != sum(map(len, self._params))
         self._with_masters = with_masters
         self._signs = self._read_signs()
         #: The weights as last seen, kept until the first pass so that edits through `.data` can be placed.
         self._snapshot: list[Tensor] | None = None
 
-    @staticmethod
-    def _identify(groups: list[dict[str, Any]]) -> list[list[int]]:
-        return [bulk.ids(group["params"]) for group in groups]
-
     def matches(self, groups: list[dict[str, Any]]) -> bool:
         if self._with_masters and not set(map(bulk.dtype_of, self.direct)).isdisjoint(HALVES):
             return False
-        return self._ids == self._identify(groups)
+        return len(groups) == len(self._params) and all(map(bulk.same, map(itemgetter("params"), groups), self._params))
 
     @property
     def device(self) -> torch.device:
@@ -91,10 +87,14 @@ class Roster:
             if id(weight) not in known:
                 masters.follow(weight, master)
         if not started:
-            self._snapshot = [weight.detach().clone() for weight in self.weights]
+            self._take_snapshot()
 
     def drop_snapshot(self) -> None:
         self._snapshot = None
+
+    def edited_in_place(self) -> bool:
+        """A cheaper look than `follow`'s, for the short way from a pass to its step."""
+        return bulk.versions(self.weights) != self._signs.versions
 
     def follow(self, everything: bool = False) -> bool:
         """Carry edits of the weights to the masters. Returns whether any has changed its device or layout.
@@ -109,8 +109,8 @@ class Roster:
         for i, changed in enumerate(changes):
             if everything or changed:
                 moved |= masters.follow(self.weights[i], self.masters[i], self._snapshot[i] if self._snapshot else None)
-                if self._snapshot:
-                    self._snapshot[i] = self.weights[i].detach().clone()
+        if self._snapshot:
+            self._take_snapshot()
         self._signs = signs
         return moved
 
@@ -118,9 +118,11 @@ class Roster:
         """Round every master into its weight."""
         self._copy_down(self.masters, self.weights)
 
-    def copy_down_after_step(self, fused: bool) -> None:
-        """Frozen weights are left alone: scripts maintain them through `.data`, as for a momentum encoder."""
-        grads = bulk.grads(self.masters)
+    def copy_down_after_step(self, grads: list[Any], fused: bool) -> None:
+        """`grads` are the masters'. A `fused` step has already written the weights of those that had one.
+
+        Frozen weights are left alone: scripts maintain them through `.data`, as for a momentum encoder.
+        """
         rows = []
         if not fused or len(bulk.where_present(grads)[0]) < len(grads):
             pairs = zip(self._signs.trainable, grads, strict=True)
@@ -128,5 +130,11 @@ class Roster:
         self._copy_down(list(compress(self.masters, rows)), list(compress(self.weights, rows)))
 
     def _copy_down(self, sources: list[Tensor], weights: list[Tensor]) -> None:
-        kernels.copy(sources, weights)
+        if weights:
+            kernels.copy(sources, weights)
         self._signs = self._signs._replace(versions=bulk.versions(self.weights))
+        if self._snapshot:
+            self._take_snapshot()
+
+    def _take_snapshot(self) -> None:
+        self._snapshot = [weight.detach().clone() for weight in self.weights]

@@ -24,6 +24,11 @@ def check(
 ) -> None:
     for module in modules:
         models.check(module, policy, refuse, session.current.allow_half_models)
+    if policy.masters and any(map(nn.parameter.is_lazy, parameters_of(optimizers))):
+        raise OptionError(
+            "An optimizer holds a parameter of a lazy module, which has no shape yet for its master weight. "
+            "Run one forward pass before amp.initialize."
+        )
     for optimizer in optimizers:
         binding = attach.peek(optimizer)
         if binding is None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from shim.core import bulk, casts, ledger, masters, recording, session, stock
+from shim.core import bulk, casts, ledger, recording, session, stock
 from shim.core.binding import Binding
 from shim.core.fused import FusedOptimizer
 from shim.core.updates import Step
@@ -65,10 +65,12 @@ def _is_fusable(binding: Binding, caller: Any) -> bool:
 
 def _prepare(binding: Binding) -> None:
     binding.require_unscaled("optimizer.step()")
-    roster = binding.start()
+    binding.refresh_groups()
+    if not binding.halves.awaits_step or binding.roster.edited_in_place():
+        binding.start()
     binding.drop_spent_grads(before_pass=False)
     binding.check_shared_grads()
-    binding.missed.before_step(roster)
+    binding.halves.before_step(binding.roster, binding.master_grads)
 
 
 def _fused_step(binding: Binding) -> bool:
@@ -79,15 +81,15 @@ def _fused_step(binding: Binding) -> bool:
         if marks.skip_pending():
             return True
         skip = None
-    plan = Step.over(roster.parts, skip, master_factor=binding.master_grads.factor)
+    plan = Step.over(roster.parts, skip, master_grads=binding.master_grads)
     with torch.no_grad():
         if isinstance(optimizer, FusedOptimizer):
             optimizer.fused_update(plan)
-        elif not roster.has_repeats and stock.covers(optimizer, plan):
+        elif not roster.has_repeats and stock.covers(optimizer, plan, binding.master_grads.hidden):
             stock.update(optimizer, plan)
         else:
             return False
-    roster.copy_down_after_step(fused=True)
+    binding.copy_down_after_step(fused=True)
     return True
 
 
@@ -104,22 +106,21 @@ def _must_skip(binding: Binding) -> bool:
 def _own_step(binding: Binding, run: Callable[[], Any]) -> Any:
     if _must_skip(binding):
         return None
-    masters.alert_watchers()
     with casts.suspended():
         result = run()
-    binding.roster.copy_down_after_step(fused=False)
+    binding.copy_down_after_step()
     return result
 
 
 def _closure_step(binding: Binding, closure: Callable[[], Any], run: Callable[[Callable[[], Any]], Any]) -> Any:
     """The optimizer evaluates the closure when and as often as it likes. An overflow in any of them undoes the step."""
-    roster = binding.start()
+    binding.start()
     losses: list[Any] = []
     undo = _checkpoint(binding)
 
     def evaluate() -> Any:
         if undo is not None:  # the optimizer may have moved the masters
-            binding.roster.copy_down_after_step(fused=False)
+            binding.copy_down_after_step()
         if losses:
             binding.master_grads.clear()
         with casts.resumed():
@@ -127,10 +128,8 @@ def _closure_step(binding: Binding, closure: Callable[[], Any], run: Callable[[C
         _prepare(binding)
         if _must_skip(binding):
             raise _Overflow
-        masters.alert_watchers()
         return losses[-1]
 
-    masters.alert_watchers()
     try:
         with casts.suspended():
             result = run(evaluate)
@@ -139,9 +138,9 @@ def _closure_step(binding: Binding, closure: Callable[[], Any], run: Callable[[C
     except _Overflow:
         if undo is not None:
             undo()
-            roster.copy_down_after_step(fused=False)
+            binding.copy_down_after_step()
         return losses[0] if losses else None
-    binding.roster.copy_down_after_step(fused=False)
+    binding.copy_down_after_step()
     return result
 
 

@@ -15,13 +15,13 @@ CLASSES = (SGD, Adam, AdamW)
 UNCOVERED = ("amsgrad", "maximize", "differentiable")
 
 
-def covers(optimizer: Optimizer, step: Step) -> bool:
+def covers(optimizer: Optimizer, step: Step, masters_dense: bool) -> bool:
     """Whether our kernels would compute what this optimizer's own step would."""
     if any(group.get(option) for group in optimizer.param_groups for option in UNCOVERED):
         return False
     return all(
         kernels.is_native(batch.params[0].device)
-        and bulk.all_dense(batch.grads)
+        and ((masters_dense and batch.copies is not None) or bulk.all_dense(batch.grads))
         and (batch.copies is not None or set(map(bulk.dtype_of, batch.params)) == {torch.float32})
         for batches in step.batches
         for batch in batches

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import compress
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,53 +37,42 @@ def _own_memory(grads: list[Tensor]) -> list[Tensor]:
     return [grad if first[addresses[i]] == i else grad.clone() for i, grad in enumerate(grads)]
 
 
-def unscale_into(
+def unscale(
     targets: list[Tensor],
     grads: list[Tensor],
     earlier: list[Tensor | None],
     scale: Tensor,
     flag: Tensor,
     allocate: Callable[[list[Tensor]], list[Tensor]] | None = None,
-) -> Tensor | None:
-    """Set each target's `.grad` to grad / scale + earlier, and `flag` if a grad is not finite.
+) -> tuple[list[Tensor], Tensor | None]:
+    """Each target's new gradient, grad / scale + earlier. Sets `flag` if a grad is not finite.
 
     The result goes into `earlier` where there is one, as autograd's would. Otherwise it goes into a tensor from
-    `allocate`, or without that into the gradient itself. With `allocate`, returns the results' squared norms if
-    they came for free.
+    `allocate`, or without that into the gradient itself. With `allocate`, and if all are ordinary dense tensors,
+    their squared norms come too.
     """
-    if not targets:
-        return None
     sums = bulk.where_present(earlier)[0]
     if not (_ordinary(grads) and _ordinary(sums)):
-        usual = []
-        for target, grad, before in zip(targets, grads, earlier, strict=True):
-            if _ordinary([grad] if before is None else [grad, before]):
-                usual.append((target, grad, before))
-            else:
-                bulk.set_grads([target], [_unscaled(grad, before, target.dtype, scale, flag)])
-        if usual:
-            targets, grads, earlier = map(list, zip(*usual, strict=True))
-            unscale_into(targets, grads, earlier, scale, flag, allocate)
-        return None
+        rows = list(zip(targets, grads, earlier, strict=True))
+        usual = [_ordinary([grad] if before is None else [grad, before]) for _, grad, before in rows]
+        columns: list[Any] = [list(compress(column, usual)) for column in (targets, grads, earlier)]
+        done = iter(unscale(columns[0], columns[1], columns[2], scale, flag, allocate)[0] if any(usual) else ())
+        return [
+            next(done) if is_usual else _unscaled(grad, before, target.dtype, scale, flag)
+            for is_usual, (target, grad, before) in zip(usual, rows, strict=True)
+        ], None
 
     if allocate is None:
-        fresh = _own_memory(grads)
-        assigned = not sums and fresh is grads
-        grads = fresh
-    else:
-        assigned = len(sums) == len(targets)
+        grads = _own_memory(grads)
     if len(sums) == len(targets):
         outs = sums
     elif not sums:
         outs = grads if allocate is None else allocate(targets)
     else:
-        rows = [i for i, before in enumerate(earlier) if before is None]
-        spare = iter([grads[i] for i in rows] if allocate is None else allocate([targets[i] for i in rows]))
+        new = [before is None for before in earlier]
+        spare = iter(compress(grads, new) if allocate is None else allocate(list(compress(targets, new))))
         outs = [next(spare) if before is None else before for before in earlier]
-    norms = kernels.unscale(grads, earlier if sums else None, outs, scale, flag, norms=allocate is not None)
-    if not assigned:
-        bulk.set_grads(targets, outs)
-    return norms
+    return outs, kernels.unscale(grads, earlier if sums else None, outs, scale, flag, norms=allocate is not None)
 
 
 def unscaled_copies(grads: list[Tensor], scale: Tensor, flag: Tensor) -> list[Tensor]:

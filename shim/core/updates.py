@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from operator import itemgetter
+from itertools import islice, repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from shim import kernels
 from shim.core import bulk, recording
+from shim.core.master_grads import MasterGrads
 from shim.core.roster import Part
 
 # Momentum buffer -> steps taken on it. With dampening the first step is special, and only the device knows which
@@ -47,16 +48,18 @@ class Step:
         parts: list[list[Part]],
         skip: Tensor | None = None,
         factor: Tensor | None = None,
-        master_factor: Tensor | None = None,
+        master_grads: MasterGrads | None = None,
     ) -> Step:
         """Those parameters that have a gradient."""
+        of_masters = iter(() if master_grads is None else master_grads.read())
+        master_factor = None if master_grads is None else master_grads.factor
 
         def batches(group: list[Part]) -> Iterator[Batch]:
             for params, weights in group:
                 if weights is None:
                     grads, params = bulk.where_present(bulk.grads(params), params)
                 else:
-                    grads, params, weights = bulk.where_present(bulk.grads(params), params, weights)
+                    grads, params, weights = bulk.where_present(list(islice(of_masters, len(params))), params, weights)
                 if params:
                     yield Batch(params, grads, weights, factor if weights is None else master_factor)
 
@@ -100,28 +103,25 @@ def state_columns(
 ) -> list[list[Tensor]]:
     """The parameters' state tensors by name, then their `scalars`. Missing ones start at 0, or at the given value."""
     scalars = scalars or {}
+    keys = (*names, *scalars)
     states = list(map(optimizer.state.__getitem__, params))
-    getters = [itemgetter(name) for name in (*names, *scalars)]
-    conformed: dict[int, list[list[int]]] = vars(optimizer).setdefault("_shim_conformed", {})
-    try:
-        columns = [list(map(getter, states)) for getter in getters]
-        if conformed.get(id(params[0])) == list(map(bulk.ids, columns)):
-            return columns
-    except KeyError:
-        pass
+    checked: dict[int, list[list[int]]] = vars(optimizer).setdefault("_shim_columns", {})
+    columns: list[list[Any]] = [list(map(dict.get, states, repeat(key))) for key in keys]
+    if checked.get(id(params[0])) == list(map(bulk.ids, columns)):
+        return columns
     for param, state in zip(params, states, strict=True):
         for name, start in scalars.items():
             state[name] = as_scalar(state.get(name, start), param.device)
         for name in names:
             _conform(state, name, param)
-    columns = [list(map(getter, states)) for getter in getters]
-    conformed[id(params[0])] = list(map(bulk.ids, columns))
+    columns = [[state[key] for state in states] for key in keys]
+    checked[id(params[0])] = list(map(bulk.ids, columns))
     return columns
 
 
 def forget_state(optimizer: Optimizer) -> None:
     """After loading: the new state tensors have yet to be checked."""
-    vars(optimizer).pop("_shim_conformed", None)
+    vars(optimizer).pop("_shim_columns", None)
 
 
 def sgd(optimizer: Optimizer, step: Step, decay_after_momentum: bool = False) -> None:

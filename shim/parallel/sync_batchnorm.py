@@ -77,7 +77,9 @@ class SyncBatchNorm(BatchNormBase):
         ranks = dist.get_world_size(self.process_group) if self.training and dist.is_initialized() else 1
         if ranks == 1:
             return F.batch_norm(input, mean, var, weight, bias, True, momentum, self.eps)
-        function: Any = CudaSyncBatchNorm if input.is_cuda else _PortableSyncBatchNorm
+        # Torch's kernel rounds partial sums to the input's dtype, which in bfloat16 spoils the parameters' gradients.
+        native = input.is_cuda and input.dtype != torch.bfloat16
+        function: Any = CudaSyncBatchNorm if native else _PortableSyncBatchNorm
         group = self.process_group or dist.group.WORLD
         return function.apply(input, weight, bias, mean, var, self.eps, momentum, group, ranks)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.optim import optimizer as _optimizer
 
 
@@ -25,6 +26,12 @@ def takes_hooks(optimizer: Any) -> bool:
 
 def has_post_hooks(optimizer: _optimizer.Optimizer) -> bool:
     return bool(optimizer._optimizer_step_post_hooks or _optimizer._global_optimizer_post_hooks)
+
+
+def is_observed(optimizer: _optimizer.Optimizer) -> bool:
+    """Whether a hook or a profiler would notice if `with_step_hooks` were left out."""
+    has_pre_hooks = bool(optimizer._optimizer_step_pre_hooks or _optimizer._global_optimizer_pre_hooks)
+    return has_pre_hooks or has_post_hooks(optimizer) or torch.autograd._profiler_enabled()
 
 
 def bare_step(optimizer: Any) -> Callable[..., Any] | None:

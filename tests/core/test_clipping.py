@@ -14,6 +14,8 @@ MEDDLING = {
     "read": lambda masters: masters[0].grad,
     "edit-through-data": lambda masters: masters[0].grad.data.mul_(3),
     "assign": lambda masters: setattr(masters[0], "grad", torch.ones_like(masters[0])),
+    "autograd": lambda masters: masters[0].sum().backward(),
+    "old-name": lambda masters: masters[0]._grad.mul_(3),
     "drop": lambda masters: setattr(masters[0], "grad", None),
 }
 

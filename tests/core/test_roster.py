@@ -22,3 +22,16 @@ def test_an_edit_of_either_side_counts(device, order):
     want = torch.tensor([[5, 6, 1 / 3]], device=device)
     assert torch.equal(next(amp.master_params(optimizer)), want)
     assert torch.equal(model.weight, want.half())
+
+
+def test_masters_can_be_moved_and_restored_before_the_first_pass(device):
+    model = nn.Linear(3, 1, bias=False).to(device)
+    optimizer = torch.optim.SGD(model.parameters(), 0)
+    amp.initialize(model, optimizer, opt_level="O2", verbosity=0)
+    (master,) = amp.master_params(optimizer)
+    centre = master.detach().clone()
+    for value in (centre + 1, centre):
+        master.data.copy_(value)
+        amp.masters_to_weights(optimizer)
+        assert torch.equal(master, value)
+        assert torch.equal(model.weight, value.half())

@@ -3,9 +3,7 @@
 import pytest
 import torch
 
-pytest.register_assert_rewrite("tests.faults.runs")
-
-from tests.faults.runs import TOLERANCE, Run, assert_near  # noqa: E402
+from tests.faults.runs import TOLERANCE, Run, assert_near
 
 
 @pytest.fixture(autouse=True)

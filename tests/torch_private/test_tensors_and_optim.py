@@ -15,10 +15,10 @@ def sgd():
     return torch.optim.SGD([torch.ones(1, requires_grad=True)], 0.1)
 
 
-def test_grad_and_version():
-    tensor, grad = torch.ones(2), torch.ones(2)
-    tensors.set_grad(tensor, grad)
-    assert tensors.get_grad(tensor) is tensor.grad is grad
+def test_zero_all_and_version():
+    tensor = torch.ones(2)
+    tensors.zero_all([tensor])
+    assert tensor.tolist() == [0, 0]
     assert tensors.version(tensor) + 1 == tensors.version(tensor.add_(1))
 
 
@@ -47,6 +47,14 @@ def test_hooks_can_be_taken_off_a_step_and_put_on_another(sgd):
     optim.bare_step(sgd)(sgd)
     optim.with_step_hooks(lambda _: heard.append("step"))(sgd)
     assert heard == ["step", "hook"]
+
+
+def test_a_profiler_or_a_hook_observes_the_step(sgd):
+    assert not optim.is_observed(sgd)
+    with torch.autograd.profiler.profile():
+        assert optim.is_observed(sgd)
+    with sgd.register_step_pre_hook(print):
+        assert optim.is_observed(sgd)
 
 
 def test_only_a_schedulers_wrapper_is_seen_through(sgd):

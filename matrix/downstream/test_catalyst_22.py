@@ -150,8 +150,8 @@ def single():
     return model, toy.sgd(model)
 
 
-def fit(engine, callbacks, epochs):
-    runner, (model, optimizer) = dl.SupervisedRunner(), single()
+def fit(engine, callbacks, epochs, runner=None):
+    runner, (model, optimizer) = runner or dl.SupervisedRunner(), single()
     runner.train(
         engine=engine,
         model=model,
@@ -358,6 +358,23 @@ def test_too_few_scalers_are_refused():
 def test_an_optimizer_outside_a_run_is_refused():
     with pytest.raises(RuntimeError, match=r"runner\.train\(optimizer=\.\.\.\)"):
         AmpEngine("O2", cpu=True).prepare(single()[1])
+
+
+class LeftOverThreads(dl.SupervisedRunner):
+    def on_experiment_end(self, runner):
+        def gloo_threads():
+            return [path for path in Path("/proc/self/task").glob("*/comm") if "gloo_run" in path.read_text()]
+
+        assert gloo_threads()
+        super().on_experiment_end(runner)
+        assert not gloo_threads()
+        assert type(self.model) is nn.Sequential
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads thread names from /proc")
+def test_no_gloo_thread_outlives_a_run_to_abort_the_ranks_exit(tmp_path):
+    engine = DistributedAmpEngine("O2", cpu=True, world_size=2, port=toy.free_port())
+    fit(engine, [dl.CheckpointCallback(str(tmp_path))], 1, LeftOverThreads())
 
 
 def test_the_example_trains_on_two_spawned_ranks():

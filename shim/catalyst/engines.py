@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed.nn  # first imported during a run, its default arguments would keep the group alive
 from accelerate.optimizer import AcceleratedOptimizer
 from catalyst.callbacks import BackwardCallback
 from catalyst.core.engine import Engine
@@ -186,3 +187,19 @@ class DistributedAmpEngine(AmpEngine, DistributedDataParallelEngine):
             options["process_group_kwargs"] = {"backend": "gloo", **(options.get("process_group_kwargs") or {})}
             options["num_node_workers"] = options.get("num_node_workers") or options.get("world_size")
         super().__init__(opt_level, **options)
+
+    def cleanup(self) -> None:
+        """End a run in this rank. The runner's models lose their DDP wrappers.
+
+        The wrappers would keep the destroyed group, and so its threads, alive. A gloo thread that is still dropping
+        the last pass's tensors when Python shuts down aborts the process.
+        """
+        self.wait_for_everyone()
+        held, unwrap = self._runner.model, self.unwrap_model
+        self._runner.model = (
+            {key: unwrap(each) for key, each in held.items()} if isinstance(held, dict) else unwrap(held)
+        )
+        for model in members(held):
+            if isinstance(model, DistributedDataParallel):  # which callbacks may still hold
+                del model.logger, model.reducer, model.process_group
+        super().cleanup()

@@ -23,6 +23,9 @@ from shim.core.scaler import Scaler
 class Binding:
     """Owned by its optimizer, which it refers to weakly: dropping an optimizer frees its memory at once."""
 
+    roster: Roster
+    master_grads: MasterGrads
+
     def __init__(self, optimizer: Any, policy: Policy, scalers: list[Scaler]) -> None:
         self._optimizer = weakref.ref(optimizer)
         self.policy = policy

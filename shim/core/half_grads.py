@@ -52,7 +52,8 @@ class HalfGrads:
         same_pass = self._witness is not None and self._witness() is not None
         if same_pass and bulk.ids(halves) == self._ids and bulk.versions(halves) == self._versions:
             return [], []
-        edited, zeroed = [], [weight for weight in self._weights if weight.grad is None]
+        edited: list[Tensor] = []
+        zeroed = [weight for weight in self._weights if weight.grad is None]
         untouched = set(zip(self._ids, self._versions, strict=True)) if same_pass or self.awaits_step else set()
         now = zip(halves, bulk.versions(halves), strict=True)
         rows = [i for i, (grad, version) in enumerate(now) if (id(grad), version) not in untouched]

@@ -71,7 +71,7 @@ def span(name: str, settings: Settings) -> dict[str, Row]:
 
 
 def step(name: str, settings: Settings) -> dict[str, Row]:
-    steps, warmup, repeats = (1, 2, 5) if name == "darts" or settings.tiny else (5, 1, 7)
+    steps, warmup, repeats = (1, 2, 15) if name == "darts" or settings.tiny else (5, 1, 11)
     workload, timer = workloads.whole(name, settings.device, settings.tiny), partial(time_steps, steps=steps)
     return race(workload, ("float32", *PEERS, *UNEDITED), timer, warmup, settings.repeats or repeats)
 
@@ -79,7 +79,7 @@ def step(name: str, settings: Settings) -> dict[str, Row]:
 def captured(name: str, settings: Settings) -> dict[str, Row]:
     names = ("torch.amp fused", "shim O2, captured", "torch.amp fused, captured")
     workload = workloads.whole(name, settings.device, settings.tiny)
-    return race(workload, names, partial(time_steps, steps=1), 2, settings.repeats or 5)
+    return race(workload, names, partial(time_steps, steps=1), 2, settings.repeats or 9)
 
 
 def peaks(name: str, workload: Workload) -> list[float]:

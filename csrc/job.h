@@ -9,7 +9,7 @@ namespace shim {
 
 constexpr int kMaxColumns = 6;
 constexpr int kMaxSettings = 9;
-constexpr int kChunk = 4096;  // elements of one tensor that one block of threads works on
+constexpr int kChunk = 8192;  // elements of one tensor that one block of threads works on
 
 enum Dtype : uint8_t { kAbsent, kFloat32, kFloat16, kBfloat16, kInt32 };
 

@@ -9,8 +9,6 @@ namespace py = pybind11;
 namespace shim {
 namespace {
 
-constexpr size_t kLookAhead = 4;  // rows
-
 const Operation& find(const std::string& name) {
   for (const Operation& operation : operations())
     if (operation.name == name) return operation;
@@ -68,9 +66,6 @@ py::tuple apply(const std::string& name, int device, py::sequence lists, py::obj
   py::list left_out;
   int64_t chunks = 0;
   for (size_t i = 0; i < job.rows.size(); ++i) {
-    if (i + kLookAhead < job.rows.size())
-      for (const py::object& column : columns)
-        if (!column.is_none()) prefetch(PyTuple_GET_ITEM(column.ptr(), i + kLookAhead));
     if (!read_row(operation, columns, i, device, job.rows[i])) {
       job.rows[i] = Row{};  // stays in place, empty, so that row numbers still index per_row and the sums
       left_out.append(i);

@@ -82,15 +82,6 @@ std::optional<Flat> flatten(py::handle tensor) {
   return flat;
 }
 
-void prefetch([[maybe_unused]] py::handle tensor) {
-#ifdef __GNUC__
-  // torch keeps the pointer to a tensor's record right after the object's header. A wrong guess only wastes the hint.
-  if (size_t(Py_TYPE(tensor.ptr())->tp_basicsize) < sizeof(PyObject) + sizeof(char*)) return;
-  const char* record = *reinterpret_cast<char**>(tensor.ptr() + 1);
-  for (int offset = 0; offset <= 192; offset += 64) __builtin_prefetch(record + offset);
-#endif
-}
-
 bool Flat::laid_out_like(const Flat& other) const {
   if (dims != other.dims) return false;
   for (int d = 0; d < dims; ++d)

@@ -28,9 +28,6 @@ void attach(pybind11::handle tensor_type);
 // Throws TypeError for what is no tensor.
 std::optional<Flat> flatten(pybind11::handle tensor);
 
-// A hint that `flatten` will be called soon. After a backward pass its time goes to cache misses.
-void prefetch(pybind11::handle tensor);
-
 // A contiguous tensor of this dtype and, unless it is -1, this size. Throws ValueError otherwise.
 Flat require(pybind11::handle tensor, const char* name, Dtype dtype, int64_t size);
 

@@ -88,6 +88,12 @@ class Binding:
             updates.forget_state(self.optimizer)
         return self.roster
 
+    def catch_up(self) -> None:
+        """`refresh`, but cheaper on the short way from a pass to its step, where only in-place edits are looked for."""
+        self.refresh_groups()
+        if not self.halves.awaits_step or self.roster.edited_in_place():
+            self.refresh()
+
     def start(self) -> Roster:
         """`refresh`, ahead of a pass or a step."""
         roster = self.refresh()
@@ -111,8 +117,8 @@ class Binding:
         if not self._overlaps:
             self.master_grads.hide()
 
-    def copy_down_after_step(self, fused: bool = False) -> None:
-        self.roster.copy_down_after_step(self.master_grads.read(), fused)
+    def copy_down_after_step(self) -> None:
+        self.roster.copy_down_after_step(self.master_grads.read(), fused=False)
 
     def check_shared_grads(self) -> None:
         """An overflow in another optimizer's pass marks only that one, but has spoilt the gradients of both."""

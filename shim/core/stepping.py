@@ -65,8 +65,9 @@ def _is_fusable(binding: Binding, caller: Any) -> bool:
 
 def _prepare(binding: Binding) -> None:
     binding.require_unscaled("optimizer.step()")
-    binding.refresh_groups()
-    if not binding.halves.awaits_step or binding.roster.edited_in_place():
+    if binding.started:
+        binding.catch_up()
+    else:
         binding.start()
     binding.drop_spent_grads(before_pass=False)
     binding.check_shared_grads()
@@ -81,7 +82,8 @@ def _fused_step(binding: Binding) -> bool:
         if marks.skip_pending():
             return True
         skip = None
-    plan = Step.over(roster.parts, skip, master_grads=binding.master_grads)
+    master_grads = binding.master_grads.read()
+    plan = Step.over(roster.parts, skip, master_grads=master_grads, master_factor=binding.master_grads.factor)
     with torch.no_grad():
         if isinstance(optimizer, FusedOptimizer):
             optimizer.fused_update(plan)
@@ -89,7 +91,7 @@ def _fused_step(binding: Binding) -> bool:
             stock.update(optimizer, plan)
         else:
             return False
-    binding.copy_down_after_step(fused=True)
+    roster.copy_down_after_step(master_grads, fused=True)
     return True
 
 

@@ -14,7 +14,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from shim import kernels
 from shim.core import bulk, recording
-from shim.core.master_grads import MasterGrads
 from shim.core.roster import Part
 
 # Momentum buffer -> steps taken on it. With dampening the first step is special, and only the device knows which
@@ -48,11 +47,11 @@ class Step:
         parts: list[list[Part]],
         skip: Tensor | None = None,
         factor: Tensor | None = None,
-        master_grads: MasterGrads | None = None,
+        master_grads: Sequence[Tensor | None] = (),
+        master_factor: Tensor | None = None,
     ) -> Step:
         """Those parameters that have a gradient."""
-        of_masters = iter(() if master_grads is None else master_grads.read())
-        master_factor = None if master_grads is None else master_grads.factor
+        of_masters = iter(master_grads)
 
         def batches(group: list[Part]) -> Iterator[Batch]:
             for params, weights in group:

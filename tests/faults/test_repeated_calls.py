@@ -32,9 +32,11 @@ def test_200_folds_take_flat_memory_and_call_depth(run):
         gc.collect()
         return len(gc.get_objects()), torch.cuda.memory_allocated() if run.device == "cuda" else 0
 
-    first = [fold() for _ in range(5)][-1]
+    for _ in range(5):
+        first = fold()
     objects, memory = census()
-    assert all(fold() == first for _ in range(200))
+    for _ in range(200):
+        assert fold() == first
     objects_after, memory_after = census()
     assert objects_after - objects < 100  # one object a fold would be 200
     assert memory_after <= memory

@@ -28,6 +28,8 @@ bool read_row(const Operation& operation, const std::vector<py::object>& columns
     usable = usable && flat && flat->device == device && flat->dtype != kInt32 &&
              (flat->dtype == kFloat32 || !(access & kFloat32Only)) &&
              (access & kSingle ? flat->size == 1 : flat->laid_out_like(lead));
+    // DLPack ignores a lazy negation. Autograd makes one for the imaginary part of a conjugate, dense at size 1 only.
+    if (usable && flat->size == 1 && !(access & kFloat32Only)) usable = tensor.attr("is_neg")().ptr() != Py_True;
     if (usable) row.data[c] = flat->data, row.dtype[c] = flat->dtype;
   }
   row.size = lead.size;

@@ -67,6 +67,8 @@ def main() -> None:
         return
     if options.command in ([], ["--"]):
         run.error("name a script, or a module after -m.")
+    if options.command[0] == "torchrun" and not os.path.exists("torchrun"):
+        run.error("torchrun is no script. Write -m torch.distributed.run in its place.")
     if sys.flags.ignore_environment or sys.flags.no_site:
         run.error("the alias can't start under python -E, -I or -S. Drop that option, or call shim.install().")
     if options.opt_level:

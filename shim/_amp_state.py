@@ -161,9 +161,6 @@ class Stash:
     def _settle(self) -> None:
         self._binding.refresh()
 
-    def _copy_down(self) -> None:
-        self._binding.refresh().copy_down()
-
 
 def add_private_names(optimizer: Any, binding: Binding) -> None:
     layers = attach.layers(optimizer)
@@ -173,5 +170,5 @@ def add_private_names(optimizer: Any, binding: Binding) -> None:
             _amp_stash=stash,
             _lazy_init_maybe_master_weights=stash._settle,
             _amp_lazy_init=stash._settle,
-            _master_params_to_model_params=stash._copy_down,
+            _master_params_to_model_params=binding.masters_to_weights,
         )

@@ -68,7 +68,7 @@ def bindings(function: str, given: list[Any]) -> list[Binding]:
             found[id(binding)] = binding
         elif state.enabled and not any(layer in state.bypassed for layer in attach.layers(optimizer)):
             raise OptionError(
-                f"amp.{function} got a {type(optimizer).__name__} that was never initialized. Pass it to "
+                f"amp.{function} got an instance of {type(optimizer).__name__} that was never initialized. Pass it to "
                 "amp.initialize(model, optimizer, ...) first; a copy of an optimizer needs that too."
             )
     return list(found.values())

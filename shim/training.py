@@ -83,7 +83,7 @@ def master_params(optimizer: Any) -> Iterator[Tensor]:
     given = arguments.optimizers(optimizer)
     for binding in map(attach.find, given):
         if binding is not None and binding.policy.masters:
-            binding.catch_up()
+            binding.refresh()
     yield from setup.parameters_of(given)
 
 
@@ -111,7 +111,7 @@ def weights_to_masters(optimizer: Any) -> None:
 def masters_to_weights(optimizer: Any) -> None:
     """Call after editing masters, to have the model use them before the next step."""
     for binding in arguments.bindings("masters_to_weights", arguments.optimizers(optimizer)):
-        binding.refresh().copy_down()
+        binding.masters_to_weights()
 
 
 @dataclass(frozen=True)

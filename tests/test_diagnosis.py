@@ -309,6 +309,14 @@ def test_an_exception_in_forward_does_not_confuse_it(error, run):
     assert found(diagnosis) == [("input", "")]
 
 
+def test_ruined_statistics_are_blamed_in_evaluation(device):
+    model = nn.Sequential(nn.BatchNorm1d(2)).to(device).eval()
+    model[0].running_var.fill_(torch.nan)
+    with amp.diagnose(model) as diagnosis:
+        model(torch.ones(3, 2, device=device))
+    assert set(found(diagnosis)) == {("statistics", "0")}
+
+
 @pytest.mark.parametrize("form", ["compile", "script"])
 def test_of_compiled_code_it_still_names_the_parameters(form, run):
     with warnings.catch_warnings():

@@ -36,6 +36,7 @@ class Weight:
         #: What the optimizers step. Its `.grad` is the true, unscaled gradient.
         self.master = value.float() if mastered and dtype != torch.float32 else self.value
         self.scaled: torch.Tensor | None = None  #: gradient that no exit from `scale_loss` has unscaled yet
+        self.given_up = False  #: zeroed through the model, which reaches a master when the next pass starts
         self.drift = 0.0  #: how far steps in half precision may have parted from the same steps on another device
 
     @property
@@ -103,6 +104,9 @@ class Oracle:
     def backward(
         self, loss: Loss, row: int, loss_id: int, delay: bool = False, poison: Poison | None = None, fail: bool = False
     ) -> dict:
+        for weight in self._weights(range(len(self.models))):
+            if weight.given_up:
+                weight.master.grad, weight.given_up = None, False
         scale, total, size = self.scales[loss_id], 0.0, 0.0
         for model in loss.models:
             x, (weight, gain) = program.batch(row, model, "cpu"), (each.value for each in self.models[model])
@@ -140,14 +144,19 @@ class Oracle:
     def zero(self, optimizer: int, how: str) -> dict:
         for weight in self._weights(self.owned[optimizer]):
             weight.scaled = None
-            if weight.mastered and how in ("zero_none", "zero_model"):
-                continue  # the model doesn't reach the masters, whose gradients `step` clears
+            weight.given_up = weight.mastered and how in ("zero_none", "zero_model")
+            if weight.given_up:
+                continue
             in_place = how == "zero_in_place" or (how == "zero_optimizer" and "FusedSGD" in self.setup.optimizer)
             if in_place and weight.master.grad is not None:
                 weight.master.grad.zero_()
             else:
                 weight.master.grad = None
         return {}
+
+    def zeroed_too_late(self, optimizers: list[int]) -> bool:
+        """Whether a step now would apply gradients that were zeroed through the model, which earns a warning."""
+        return any(weight.given_up and weight.master.grad is not None for weight in self._stepped_by(optimizers))
 
     def clip(self, optimizer: int, how: str, max_norm: float) -> dict:
         masters = [weight.master for weight in self._weights(self.owned[optimizer]) if weight.master.grad is not None]

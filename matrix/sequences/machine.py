@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import warnings
 from operator import methodcaller as call
 
 import pytest
@@ -128,7 +129,10 @@ class Training(RuleBasedStateMachine):
     def step(self, optimizer):
         """Optimizers that share a model step together. Stepping one twice has no defined effect on the other."""
         chosen = self.optimizers if self.tied else [optimizer % len(self.optimizers)]
-        self.play(call("step", chosen), call("state"))
+        with warnings.catch_warnings():
+            if self.oracle.zeroed_too_late(chosen):
+                warnings.filterwarnings("ignore", "The gradients of .* were changed")
+            self.play(call("step", chosen), call("state"))
 
     @precondition(lambda self: self.delayed is not None)
     @rule()

@@ -48,6 +48,13 @@ def missed_gradients(weights: list[Tensor], had_pass: bool) -> None:
         )
 
 
+def scaled_gradients(params: list[Tensor]) -> None:
+    warn(
+        f"optimizer.step() is about to apply gradients that are still multiplied by the loss scale: {_names(params)}. "
+        "Pass amp.scale_loss every optimizer that needs the loss's gradients, as a list."
+    )
+
+
 class SkipRun:
     """Explains a long run of skipped steps, once."""
 

@@ -46,7 +46,9 @@ def find(optimizer: Any) -> Binding | None:
     binding = getattr(optimizer, "__dict__", {}).get(_KEY)
     if binding is None and is_optimizer(optimizer):
         binding = peek(optimizer)
-        if binding is not None and binding.policy.masters:
+        if binding is not None and "param_groups" in vars(optimizer):  # an optimizer in its own right, as Lookahead is
+            bind(optimizer, binding.policy, binding.scalers)
+        elif binding is not None and binding.policy.masters:
             _copy_down_after(optimizer, binding)
     return binding
 
@@ -101,7 +103,8 @@ def _take_over(owner: Any, binding: Binding) -> None:
         private.note_step(self)
         if not bare or not private.is_observed(self):
             return run(self, *args, **kwargs)
-        result = hooked(self, *args, **kwargs)
+        with binding.keeping_master_grads():
+            result = hooked(self, *args, **kwargs)
         if binding.roster.masters and private.has_post_hooks(self):  # they may have edited either side
             binding.refresh()
             binding.copy_down_after_step()
@@ -139,6 +142,7 @@ def _take_over_state(optimizer: Any, binding: Binding) -> None:
 def _after_loading(optimizer: Optimizer) -> None:
     updates.forget_state(optimizer)
     vars(optimizer)[_KEY].adopt_state()
+    vars(optimizer)[_KEY].ranks.resumed = True
 
 
 def _add_param_group(binding: Binding, own: Callable[..., Any], caller: Any, /, param_group: Any) -> None:
@@ -158,7 +162,9 @@ def _add_param_group(binding: Binding, own: Callable[..., Any], caller: Any, /, 
 
 
 def _copy_down_after(wrapper: Any, binding: Binding) -> None:
-    """A wrapper made after `initialize` may edit the masters once the inner step is over, as Lookahead does."""
+    """For a proxy made after `initialize`. It may edit the masters after the inner step, or not take that step at all,
+    as accelerate's does while accumulating. So skipping is left to the inner step.
+    """
     if wrapper in binding.late_wrappers:
         return
     binding.late_wrappers.add(wrapper)
@@ -166,7 +172,8 @@ def _copy_down_after(wrapper: Any, binding: Binding) -> None:
 
     def step(self: Any, *args: Any, **kwargs: Any) -> Any:
         private.note_step(self)
-        result = own_step(self, *args, **kwargs)
+        with binding.keeping_master_grads():
+            result = own_step(self, *args, **kwargs)
         binding.refresh()
         binding.copy_down_after_step()
         return result

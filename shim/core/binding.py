@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
+from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
@@ -14,6 +16,7 @@ from shim.core.gradients import Gradients, Phase
 from shim.core.half_grads import HalfGrads
 from shim.core.ledger import Ledger
 from shim.core.master_grads import MasterGrads
+from shim.core.misuse import BackwardWatch, StrayGrads
 from shim.core.policy import Policy
 from shim.core.ranks import Ranks
 from shim.core.roster import Roster
@@ -33,13 +36,16 @@ class Binding:
         self.loss_count = len(scalers)  #: as given to `initialize`
         #: Wrappers, such as LARC or Lookahead, that share the optimizer's parameter groups.
         self.wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
-        #: Those that were put round it after `initialize`, and leave the skipping to it.
+        #: Proxies that were put round it after `initialize`, and leave the skipping to it.
         self.late_wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.gradients = Gradients()
         self.ranks = Ranks()
         self.halves = HalfGrads()
+        self.backwards = BackwardWatch()
+        self.strays = StrayGrads()
         self.skip_run = SkipRun()
         self.stepping = False
+        self._owed: bool | None = None  # inside `keeping_master_grads`: whether a step has been taken
         self.started = False  #: from the first pass on, edits through `.data` go unseen
         #: Other optimizers with some of these masters, and the ids of those masters.
         self.sharers: weakref.WeakKeyDictionary[Binding, frozenset[int]] = weakref.WeakKeyDictionary()
@@ -69,6 +75,8 @@ class Binding:
                 other.master_grads.reveal()
             if shared := frozenset(mine.intersection(bulk.ids(other.roster.masters))):
                 self.sharers[other] = other.sharers[self] = shared
+        in_use = set(bulk.ids(earlier.masters if earlier else ())).union(*self.sharers.values())
+        bulk.clear_grads(master for master in self.roster.masters if id(master) not in in_use)  # a dead optimizer's
 
     def adopt_state(self) -> None:
         if self.policy.masters:
@@ -88,21 +96,23 @@ class Binding:
             updates.forget_state(self.optimizer)
         return self.roster
 
-    def catch_up(self) -> None:
-        """`refresh`, but cheaper on the short way from a pass to its step, where only in-place edits are looked for."""
+    def masters_to_weights(self) -> None:
+        """Only a weight that was edited itself outranks its master here, not one that was merely unfrozen."""
         self.refresh_groups()
-        if not self.halves.awaits_step or self.roster.edited_in_place():
-            self.refresh()
+        self.roster.note_freezing()
+        self.refresh().copy_down()
 
     def start(self) -> Roster:
-        """`refresh`, ahead of a pass or a step."""
-        roster = self.refresh()
+        """Ahead of a pass. Later edits of weights wait for the step: adversarial training takes them back before it."""
+        self.refresh_groups()
+        if not self.started or self.roster.has_moved():
+            self.refresh()
         if not self.started:
             self.started = True
-            roster.drop_snapshot()
-            if self.ledger.slots.device != roster.device:  # the model was moved after `initialize`
-                self.ledger = Ledger(roster.device)
-        return roster
+            self.roster.drop_snapshot()
+            if self.ledger.slots.device != self.roster.device:  # the model was moved after `initialize`
+                self.ledger = Ledger(self.roster.device)
+        return self.roster
 
     def drop_abandoned_grads(self) -> None:
         """After `model.zero_grad()` with no step since the pass, the masters' gradients are given up as well."""
@@ -119,6 +129,11 @@ class Binding:
 
     def copy_down_after_step(self) -> None:
         self.roster.copy_down_after_step(self.master_grads.read(), fused=False)
+
+    @property
+    def is_left_out(self) -> bool:
+        """Whether nothing has ever unscaled its gradients. With masters, `halves` speaks up."""
+        return not (self.started or self._overlaps or self.policy.masters)
 
     def check_shared_grads(self) -> None:
         """An overflow in another optimizer's pass marks only that one, but has spoilt the gradients of both."""
@@ -147,8 +162,22 @@ class Binding:
             for owner in (self, *self.sharers):
                 owner.spent -= frozenset(bulk.ids(stale))
 
+    @contextlib.contextmanager
+    def keeping_master_grads(self) -> Iterator[None]:
+        """A step inside this leaves the gradients until its end, for hooks and wrappers to read."""
+        outer, self._owed = self._owed, False
+        try:
+            yield
+        finally:
+            owed, self._owed = self._owed, outer
+            if owed:
+                self.clear_master_grads_after_step()
+
     def clear_master_grads_after_step(self) -> None:
         """A shared master keeps its gradient until each of its optimizers has stepped."""
+        if self._owed is not None:
+            self._owed = True
+            return
         if not self.sharers:
             self.master_grads.clear()
             return

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from shim import kernels
 from shim.core import bulk, ledger, updates
+from shim.core.device_count import DeviceCount
 from shim.core.policy import HALVES, OptionError
 from shim.core.roster import Part
 from shim.core.updates import Step
@@ -73,8 +74,11 @@ class FusedOptimizer(Optimizer):
                 group["step"] = int(group.get("step", 0)) + 1
                 counts[id(group)] = updates.as_scalar(group["step"], device)
             else:
-                counts[id(group)] = group["step"] = updates.as_scalar(group.get("step", 0), device)
-                on_device.append(group["step"])
+                count = group.get("step", 0)
+                if not isinstance(count, DeviceCount) or count.tensor.device != device:
+                    count = group["step"] = DeviceCount(updates.as_scalar(count, device))
+                counts[id(group)] = count.tensor
+                on_device.append(count.tensor)
         kernels.count(on_device, step.skip)
         return counts
 

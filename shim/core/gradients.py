@@ -23,7 +23,6 @@ class Gradients:
     """While gradients are scaled, the unscaled ones of earlier passes wait here, or on the masters."""
 
     def __init__(self) -> None:
-        self.phase = Phase.UNSCALED
         self._release()
 
     def _release(self) -> None:

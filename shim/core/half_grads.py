@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -13,6 +14,31 @@ from shim.core.master_grads import MasterGrads
 from shim.core.roster import Roster
 
 
+def _squares(grads: list[Tensor]) -> Tensor:
+    return kernels.squared_norms([grad.detach().to_dense() for grad in grads]).nan_to_num(-1)
+
+
+class _Audit:
+    """Finds edits through `.data`, which leave no trace but the values. Its answer comes without a wait."""
+
+    def __init__(self, weights: list[Tensor], grads: list[Tensor]) -> None:
+        self._weights, self._before = weights, _squares(grads)
+
+    def conclude(self) -> _Audit:
+        self._changed = self._before != _squares(bulk.grads(self._weights))
+        self._arrival = None
+        if self._changed.is_cuda:
+            self._changed = self._changed.to("cpu", non_blocking=True)
+            self._arrival = torch.cuda.current_stream(self._before.device).record_event()
+        return self
+
+    def edited(self) -> list[Tensor] | None:
+        """None until the device has answered."""
+        if self._arrival is not None and not self._arrival.query():
+            return None
+        return list(compress(self._weights, self._changed.tolist()))
+
+
 class HalfGrads:
     def __init__(self) -> None:
         self.awaits_step = False  #: there has been a pass since the last step
@@ -20,67 +46,87 @@ class HalfGrads:
         self._missed: list[Tensor] = []
         # What was last seen. Holding the gradients themselves would keep their memory through the next forward.
         self._weights: list[Tensor] = []
-        self._ids: list[int] = []
+        self._seen: list[weakref.ref[Tensor]] = []
         self._versions: list[int] = []
-        self._witness: weakref.ref[Tensor] | None = None  # tells new gradients from old ones at the same addresses
+        self._one_for_all = False  # after a failed pass
+        self._steps = 0
+        self._audit: _Audit | None = None
+        self._concluded: _Audit | None = None
 
-    def after_own_pass(self, roster: Roster) -> None:
-        self.awaits_step, self._missed = bool(roster.weights), []
+    def after_own_pass(self, roster: Roster, master_grads: MasterGrads) -> None:
+        self.awaits_step, self._missed, self._one_for_all = bool(roster.weights), [], False
         self.accept(roster)
+        if len(self._weights) < len(roster.weights):
+            # Where only an earlier pass gave a gradient, leave zeros, so that `model.zero_grad()` shows there too.
+            owners = bulk.where_present(master_grads.read(), roster.weights)[1]
+            if len(owners) > len(self._weights):
+                self._leave_zeros(roster, [weight for weight in owners if weight.grad is None])
 
     def after_failed_pass(self, roster: Roster) -> None:
-        """The half gradients are gone. Leave one of zeros, so that a `model.zero_grad()` will still show."""
+        """The half gradients are gone, and memory may be short: one small one has to stand for them all."""
         if self.awaits_step and not bulk.any_present(bulk.grads(roster.weights)):
-            weight = min(filter(bulk.requires_grad, roster.weights), key=Tensor.numel, default=None)
-            if weight is not None:
-                weight.grad = torch.zeros_like(weight)
+            self._one_for_all = True
+            self._leave_zeros(roster, [min(roster.weights, key=Tensor.numel)])
+        else:
+            self.accept(roster)
+
+    def _leave_zeros(self, roster: Roster, weights: list[Tensor]) -> None:
+        bulk.set_grads(weights, map(torch.zeros_like, weights))
         self.accept(roster)
 
     def forget_pass(self) -> None:
-        self.awaits_step, self._missed = False, []
+        self.awaits_step, self._missed, self._audit = False, [], None
 
     def accept(self, roster: Roster) -> None:
         """Take the half gradients as they are now to be in order."""
         if self.awaits_step:
             halves, self._weights = bulk.where_present(bulk.grads(roster.weights), roster.weights)
-            self._ids, self._versions = bulk.ids(halves), bulk.versions(halves)
-            self._witness = weakref.ref(halves[0]) if halves else None
+            self._seen, self._versions = list(map(weakref.ref, halves)), bulk.versions(halves)
+            # An audit costs two passes over the gradients, so it is made at steps 1, 2, 4, 8 and so on.
+            due = halves and not self._warned and self._steps & (self._steps + 1) == 0
+            self._audit = _Audit(self._weights, halves) if due and not recording.capturing(roster.device) else None
 
     def _changes(self, roster: Roster) -> tuple[list[Tensor], list[Tensor]]:
         """The weights whose gradients have been edited since `accept`, and those whose gradients have been zeroed."""
         halves, weights = bulk.where_present(bulk.grads(roster.weights), roster.weights)
-        same_pass = self._witness is not None and self._witness() is not None
-        if same_pass and bulk.ids(halves) == self._ids and bulk.versions(halves) == self._versions:
+        seen, versions = list(map(weakref.ref.__call__, self._seen)), bulk.versions(halves)
+        if bulk.same(halves, seen) and versions == self._versions:
             return [], []
+        self._audit = None
         edited: list[Tensor] = []
         zeroed = [weight for weight in self._weights if weight.grad is None]
-        untouched = set(zip(self._ids, self._versions, strict=True)) if same_pass or self.awaits_step else set()
-        now = zip(halves, bulk.versions(halves), strict=True)
-        rows = [i for i, (grad, version) in enumerate(now) if (id(grad), version) not in untouched]
+        untouched = set(zip(bulk.ids(seen), self._versions, strict=True))
+        rows = [i for i, grad in enumerate(halves) if (id(grad), versions[i]) not in untouched]
         if rows and not recording.capturing(roster.device):
-            squares = kernels.squared_norms([halves[i].detach().to_dense() for i in rows])
-            for i, square in zip(rows, squares.tolist(), strict=True):
+            for i, square in zip(rows, _squares([halves[i] for i in rows]).tolist(), strict=True):
                 (edited if square else zeroed).append(weights[i])
         return edited, zeroed
 
     def zeroed(self, roster: Roster) -> set[int]:
         """The ids of the weights whose gradients the script has given up since the last pass, with no step between."""
-        zeroed = set(bulk.ids(self._changes(roster)[1])) if self.awaits_step else set()
-        return set(bulk.ids(roster.weights)) if zeroed and zeroed.issuperset(bulk.ids(self._weights)) else zeroed
+        zeroed = self._changes(roster)[1] if self.awaits_step else []
+        return set(bulk.ids(roster.weights if zeroed and self._one_for_all else zeroed))
 
-    def look(self, roster: Roster) -> None:
-        """Note the changes that were meant to steer the step. Zeroing every gradient is not."""
+    def look(self, roster: Roster, zeroing_counts: bool = False) -> None:
+        """Note the changes that the masters have missed."""
         if not self._warned:
             edited, zeroed = self._changes(roster)
-            self._missed += edited + (zeroed if self.awaits_step and len(zeroed) < len(self._weights) else [])
+            self._missed += edited + (zeroed if zeroing_counts else [])
+            if self._audit is not None:
+                self._concluded, self._audit = self._audit.conclude(), None
 
     def before_step(self, roster: Roster, master_grads: MasterGrads) -> None:
         had_pass = self.awaits_step
         # Without a pass of its own, it may still have got gradients through masters that it shares.
         if had_pass or (roster.weights and not bulk.any_present(master_grads.read())):
-            self.look(roster)
+            self.look(roster, zeroing_counts=had_pass)
+        if self._concluded and not recording.capturing(roster.device):
+            edited = self._concluded.edited()
+            if edited is not None:
+                self._missed, self._concluded, had_pass = self._missed + edited, None, had_pass or bool(edited)
         missed = list({id(weight): weight for weight in self._missed}.values())
+        self._steps += self.awaits_step
         self.forget_pass()
-        if missed:
+        if missed and not self._warned:
             self._warned = True
             alarms.missed_gradients(missed, had_pass)

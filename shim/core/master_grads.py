@@ -56,6 +56,7 @@ class MasterGrads:
             hidden, self._hidden, self.norms, self._watching = self._hidden, None, None, False
             masters.watch(self._params, None)
             if hidden is not None:
+                self._pool.private = False
                 bulk.set_grads(self._params, hidden)
 
     def accumulate(self, targets: list[Tensor], grads: list[Any], scale: Tensor, flag: Tensor) -> None:
@@ -71,6 +72,7 @@ class MasterGrads:
         if norms is None:  # sparse, or part of a graph
             self.reveal()
         if not self._watching:
+            self._pool.private = False
             bulk.set_grads(rows, results)
         elif len(fresh) == len(grads):
             self._hidden, self.norms = list(results), norms
@@ -91,4 +93,4 @@ class MasterGrads:
         if not self._watching:
             bulk.clear_grads((p for p in self._params if id(p) not in keep) if keep else self._params)
         self._hidden = self.norms = self.factor = None
-        self._pool.reclaim(seen=not self._watching)
+        self._pool.reclaim()

@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from shim.core.policy import HALVES
 from shim.torch_private.optim import allow_foreach
 
+_WEIGHT = "_shim_weight"  # the attribute of an unpickled master
 _masters = WeakIdKeyDictionary()  # weight -> Master
 _unrounded = WeakIdKeyDictionary()  # weight -> its float32 value, until an optimizer needs a master
 _loaded = WeakIdKeyDictionary()  # weights whose master came from a checkpoint
@@ -26,10 +27,14 @@ class Master(nn.Parameter):
     watcher: weakref.WeakMethod[Callable[[], None]] | None = None
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _link, (self.weight(), self.data, self.requires_grad)
+        """As a Parameter that plain PyTorch loads. It remembers its weight, in case the model is in the same file."""
+        plain = nn.Parameter(self.data, self.requires_grad)
+        vars(plain)[_WEIGHT] = self.weight()
+        return plain.__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
-        return _link(copy.deepcopy(self.weight(), memo), self.data.clone(), self.requires_grad)
+        plain, weight = nn.Parameter(self.data.clone(), self.requires_grad), copy.deepcopy(self.weight(), memo)
+        return plain if weight is None else _link(weight, plain)
 
 
 class WatchedMaster(Master):
@@ -70,14 +75,12 @@ def _alert(master: Master | None) -> None:
             watcher()
 
 
-def _link(weight: Tensor | None, value: Tensor, requires_grad: bool) -> nn.Parameter:
-    """Make `value` the master of `weight`. Pickles refer to this function by name."""
-    if weight is None:
-        return nn.Parameter(value, requires_grad)
-    master = _masters[weight] = Master(value)
+def _link(weight: Tensor, master: Any) -> Master:
+    """Make a Parameter the master of `weight`."""
+    master.__class__, trainable = Master, master.requires_grad
     master.weight, itself = weakref.ref(weight), weakref.ref(master)
-    master.register_hook(lambda _: _alert(itself()))  # autograd writes `.grad` without asking the class
-    master.requires_grad_(requires_grad)
+    master.requires_grad_().register_hook(lambda _: _alert(itself()))  # autograd writes `.grad` without the class
+    _masters[weight] = master.requires_grad_(trainable)
     _unrounded.pop(weight, None)
     return master
 
@@ -125,8 +128,10 @@ def stand_in(key: Any) -> Any:
 
 def for_optimizer(param: Tensor) -> Tensor:
     """What an optimizer should update for this parameter: a half one's master, made if need be."""
+    if (weight := vars(param).pop(_WEIGHT, None)) is not None:
+        return _link(weight, param)
     master = stand_in(param)
-    return _link(param, full_precision(param), param.requires_grad) if master.dtype in HALVES else master
+    return _link(param, nn.Parameter(full_precision(param), param.requires_grad)) if master.dtype in HALVES else master
 
 
 def has_master(weight: Tensor) -> bool:
@@ -139,6 +144,10 @@ def round_unless_loaded(weight: Tensor) -> None:
         kept.copy_(weight.detach())
 
 
+def is_alike(first: Tensor, second: Tensor) -> bool:
+    return (first.device, first.shape, first.stride()) == (second.device, second.shape, second.stride())
+
+
 def follow(weight: Tensor, master: Tensor, before: Tensor | None = None) -> bool:
     """Bring the master in line with its weight. Returns whether that took a new device, shape or layout.
 
@@ -146,7 +155,7 @@ def follow(weight: Tensor, master: Tensor, before: Tensor | None = None) -> bool
     """
     value = full_precision(weight)
     master.requires_grad_(weight.requires_grad)
-    if (master.device, master.shape, master.stride()) != (value.device, value.shape, value.stride()):
+    if not is_alike(master, value):
         grad = master.grad if master.shape == value.shape else None
         master.grad = None
         master.data = value

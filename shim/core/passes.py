@@ -113,7 +113,14 @@ def scaled(
     opened: list[Gradients] = []
     try:
         _open(bindings, models, scaler, scale, opened)
-        yield loss * scale.to(loss.device)
+        scaled_loss = loss * scale.to(loss.device)
+        with contextlib.ExitStack() as watches:
+            if scaler.fixed != 1 and not models:
+                late_is_harmful = not (delay_unscale or bindings[0].policy.masters)
+                watches.enter_context(bindings[0].backwards.over(loss, scaled_loss, late_is_harmful))
+                for other in [other for other in session.current.bindings if other.is_left_out]:
+                    watches.enter_context(other.strays.over(other.roster.direct))
+            yield scaled_loss
         _show(loss, scale, bindings, models)
         if delay_unscale:
             for gradients in opened:
@@ -123,7 +130,7 @@ def scaled(
         for binding in bindings:
             binding.ranks.reduce_earlier(binding.gradients)  # the block itself may have turned the all-reduce on
             binding.gradients.close(scale, scaler.overflow, binding.master_grads)
-            binding.halves.after_own_pass(binding.roster)
+            binding.halves.after_own_pass(binding.roster, binding.master_grads)
             binding.ranks.after_unscaling()
         for gradients in opened[len(bindings) :]:
             gradients.close(scale, scaler.overflow, None)

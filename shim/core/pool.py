@@ -30,6 +30,8 @@ class GradientPool:
         self._sizes: list[int] = []
         self._at_rest = (0, 0, 0)
         self._lent = False
+        #: Whether the script has had no way to the tensors that are lent. Whoever hands them on must clear this.
+        self.private = False
 
     def _references(self) -> tuple[int, int, int]:
         return (
@@ -43,6 +45,7 @@ class GradientPool:
         device = masters[0].device
         if device.type not in ("cpu", "cuda") or recording.capturing(device):  # a graph must own what it writes
             return list(map(torch.empty_like, masters))
+        self.private = False  # if any are still lent, they are in use
         self.reclaim()
         if bulk.same(masters, self._owners):
             bulk.exhaust(map(UntypedStorage.resize_, self._large, self._sizes))
@@ -55,15 +58,15 @@ class GradientPool:
             self._sizes = [storage.nbytes() for storage in self._large]
             self._at_rest = self._references()
             self._owners = list(masters)
-        self._lent = True
+        self._lent = self.private = True
         return list(self._tensors)
 
-    def reclaim(self, seen: bool = True) -> None:
-        """Take the tensors back. If the script has `seen` them and still refers to one, they are its to keep."""
+    def reclaim(self) -> None:
+        """Take the tensors back. If anything still refers to one, they are its to keep."""
         if not self._lent:
             return
         self._lent = False
-        if not seen or (self._references() == self._at_rest and all(map(UntypedStorage.resizable, self._large))):
+        if self.private or (self._references() == self._at_rest and all(map(UntypedStorage.resizable, self._large))):
             for storage in self._large:
                 storage.resize_(0)
         else:

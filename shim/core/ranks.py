@@ -71,6 +71,7 @@ class Ranks:
     """One optimizer's dealings with the other ranks."""
 
     def __init__(self) -> None:
+        self.resumed = False  #: the optimizer has loaded a state, so its masters are a checkpoint's on every rank
         self._links: list[Link] = []
         self._found_for: tuple[Roster, list[int]] | None = None
 
@@ -95,7 +96,7 @@ class Ranks:
                     roster.follow(everything=True)
                 link.members = members
                 self._links.append(link)
-        if first and not self._links and dist.get_world_size() > 1:
+        if first and not self._links and not self.resumed and dist.get_world_size() > 1:
             # The script keeps its ranks in step by other means, which can have reached the half weights only.
             for weight in roster.weights:
                 masters.round_unless_loaded(weight)

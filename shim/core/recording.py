@@ -31,6 +31,8 @@ class Recording:
         self._uploaded: list[float] = []
         self._used = 0
         self.optimizers: dict[int, Any] = {}
+        self.stepped: set[int] = set()  #: ids of the optimizers that took a step
+        self.live: set[int] = set()  #: ids of those whose settings are read from here
 
     def reserve(self, read: Callable[[], Sequence[Any]], size: int) -> Tensor:
         if self._used + size > _ROOM:
@@ -63,9 +65,13 @@ def into(recording: Recording) -> Iterator[None]:
         _active = None
 
 
-def note(optimizer: Any) -> None:
+def note(optimizer: Any, stepped: bool = False, live: bool = False) -> None:
     if _active is not None:
         _active.optimizers[id(optimizer)] = optimizer
+        if stepped:
+            _active.stepped.add(id(optimizer))
+        if live:
+            _active.live.add(id(optimizer))
 
 
 def pin(owner: Any, tensors: list[Tensor]) -> None:

@@ -92,9 +92,19 @@ class Roster:
     def drop_snapshot(self) -> None:
         self._snapshot = None
 
-    def edited_in_place(self) -> bool:
-        """A cheaper look than `follow`'s, for the short way from a pass to its step."""
-        return bulk.versions(self.weights) != self._signs.versions
+    def has_moved(self) -> bool:
+        """Whether a weight is now on another device than its master, or has another shape or layout."""
+        addresses = list(map(Tensor.data_ptr, self.weights))
+        if addresses == self._signs.addresses:
+            return False
+        pairs = compress(zip(self.weights, self.masters, strict=True), map(ne, addresses, self._signs.addresses))
+        return not all(masters.is_alike(weight, master) for weight, master in pairs)
+
+    def note_freezing(self) -> None:
+        trainable = list(map(bulk.requires_grad, self.weights))
+        if trainable != self._signs.trainable:
+            bulk.exhaust(map(Tensor.requires_grad_, self.masters, trainable))
+            self._signs = self._signs._replace(trainable=trainable)
 
     def follow(self, everything: bool = False) -> bool:
         """Carry edits of the weights to the masters. Returns whether any has changed its device or layout.

@@ -30,6 +30,8 @@ def check(
             "Run one forward pass before amp.initialize."
         )
     for optimizer in optimizers:
+        if policy.masters:
+            _check_inner_optimizers(attach.layers(optimizer))
         binding = attach.peek(optimizer)
         if binding is None:
             continue
@@ -39,6 +41,17 @@ def check(
             raise OptionError(
                 f"This {type(optimizer).__name__} was already initialized with other settings ({', '.join(changes)}). "
                 "Pass the same settings, or build a new optimizer."
+            )
+
+
+def _check_inner_optimizers(layers: list[Any]) -> None:
+    mine = set(map(id, parameters_of(layers[-1:])))
+    for value in vars(layers[-1]).values():
+        is_other = not isinstance(value, type) and attach.is_optimizer(value) and id(value) not in map(id, layers)
+        if is_other and not mine.isdisjoint(map(id, parameters_of([value]))):
+            raise OptionError(
+                f"{type(layers[-1]).__name__} steps through a {type(value).__name__} with parameter groups of its own, "
+                "which master weights would not reach. Use O1 or O4 with it."
             )
 
 

@@ -27,7 +27,7 @@ def step(
         return own_step(caller, *args, **kwargs)
     closure = args[0] if args and callable(args[0]) else kwargs.get("closure")
     only_closure = all(argument is closure for argument in (*args, *kwargs.values()))
-    recording.note(binding.optimizer)
+    recording.note(binding.optimizer, stepped=True)
     binding.stepping = True
     try:
         if pristine and only_closure and _is_fusable(binding, caller):
@@ -65,12 +65,11 @@ def _is_fusable(binding: Binding, caller: Any) -> bool:
 
 def _prepare(binding: Binding) -> None:
     binding.require_unscaled("optimizer.step()")
-    if binding.started:
-        binding.catch_up()
-    else:
-        binding.start()
+    binding.refresh()
     binding.drop_spent_grads(before_pass=False)
     binding.check_shared_grads()
+    if binding.is_left_out:
+        binding.strays.before_step()
     binding.halves.before_step(binding.roster, binding.master_grads)
 
 
@@ -116,7 +115,7 @@ def _own_step(binding: Binding, run: Callable[[], Any]) -> Any:
 
 def _closure_step(binding: Binding, closure: Callable[[], Any], run: Callable[[Callable[[], Any]], Any]) -> Any:
     """The optimizer evaluates the closure when and as often as it likes. An overflow in any of them undoes the step."""
-    binding.start()
+    binding.refresh()
     losses: list[Any] = []
     undo = _checkpoint(binding)
 

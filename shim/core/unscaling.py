@@ -29,12 +29,17 @@ def _unscaled(grad: Tensor, earlier: Tensor | None, dtype: torch.dtype, scale: T
 
 
 def _own_memory(grads: list[Tensor]) -> list[Tensor]:
-    """Autograd may give two parameters views of one tensor, which would be unscaled twice in place."""
+    """Autograd may give two parameters overlapping views of one tensor, which would be unscaled twice in place."""
     addresses = list(map(Tensor.data_ptr, grads))
-    if len(set(addresses)) == len(addresses):
+    if len(set(addresses)) == len(addresses) and not any(map(Tensor.storage_offset, grads)):
         return grads
-    first = dict(zip(reversed(addresses), reversed(range(len(grads))), strict=True))
-    return [grad if first[addresses[i]] == i else grad.clone() for i, grad in enumerate(grads)]
+    apart, end = list(grads), 0
+    for i in sorted(range(len(grads)), key=addresses.__getitem__):
+        if addresses[i] < end:
+            apart[i] = grads[i].clone()
+        else:
+            end = addresses[i] + grads[i].nbytes
+    return grads if bulk.same(apart, grads) else apart
 
 
 def unscale(

@@ -68,7 +68,7 @@ class Step:
         self, optimizer: Optimizer, read: Callable[[dict[str, Any]], Any]
     ) -> Iterator[tuple[dict[str, Any], Batch, Any]]:
         """Every batch, with its group and with the kernel settings that `read` makes of the group."""
-        recording.note(optimizer)
+        recording.note(optimizer, stepped=True, live=True)
         for group, batches in zip(optimizer.param_groups, self.batches, strict=True):
             if batches:
                 settings = recording.settings(lambda group=group: read(group), batches[0].params[0].device)  # type: ignore[misc]

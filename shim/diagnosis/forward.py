@@ -56,6 +56,9 @@ class ForwardWatch:
         elif broken := [key for key, weight in module.named_parameters(recurse=False) if not span([weight]).finite]:
             message = f"The {broken[0]} of {title} is not finite, and so is its output. Go back to a checkpoint."
             self._blame(Suspect("weights", name, message))
+        elif not module.training and not span(module.buffers(recurse=False)).finite and hasattr(module, "running_var"):
+            message = f"The running statistics of {title} are not finite, and so is its output. Reset them."
+            self._blame(Suspect("statistics", name, message))
         else:
             message = f"The first {values.flaw} is in the output of {title}.{self._range_hint(outputs)}"
             self._saw(values, Suspect("output", name, message))

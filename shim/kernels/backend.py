@@ -106,7 +106,7 @@ def describe() -> str:
     elif extension.cuda_version:
         build = f"CUDA {extension.cuda_version} for {extension.architectures}, and the CPU ({extension.__file__})"
     else:
-        build = f"CPU only, since the build found no working nvcc ({extension.__file__})"
+        build = f"CPU only, built with no working nvcc or with SHIM_CUDA=OFF ({extension.__file__})"
     lines = [f"torch: {torch.__version__}", f"extension: {build}"]
     for device in _devices():
         name = f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)

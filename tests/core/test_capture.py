@@ -9,6 +9,7 @@ from torch import nn
 
 import shim as amp
 from shim.core import recording
+from shim.core.capture import _fingerprint
 from shim.optimizers import FusedAdam, FusedLAMB, FusedNovoGrad, FusedSGD
 
 OPTIMIZERS = {
@@ -76,7 +77,7 @@ def test_loading_and_editing_between_replays():
     for enabled in (False, True):
         model, optimizer, step = build("AdamW", "O2")
         step = amp.capture(step, warmup=1, enabled=enabled)
-        for i in range(14):
+        for i in range(21):
             step(*inputs(i))
             if i == 3:
                 saved = copy.deepcopy([model.state_dict(), optimizer.state_dict(), amp.state_dict()])
@@ -85,6 +86,10 @@ def test_loading_and_editing_between_replays():
                     owner.load_state_dict(state)
             elif i == 11:
                 nn.init.zeros_(model[0].bias)
+            elif i == 14:
+                optimizer.state.clear()
+            elif i == 17:
+                model[0].weight.data = model[0].weight.data * 2
         outcomes.append(model.state_dict())
     torch.testing.assert_close(*outcomes, rtol=0, atol=0)
 
@@ -114,6 +119,42 @@ def test_what_cannot_be_captured_is_refused():
     with pytest.raises(RuntimeError, match="takes its own step"):
         step(*inputs(2))
     assert amp.status(optimizer).steps_taken == 1
+
+
+@pytest.mark.gpu
+def test_an_optimizers_own_step_is_captured_again_when_its_rate_changes():
+    model = nn.ParameterList([torch.zeros(1)]).cuda()
+    optimizer = torch.optim.SGD(model.parameters(), 1)
+    amp.initialize(model, optimizer, opt_level="O0", verbosity=0)
+
+    def step(take=True):
+        optimizer.zero_grad()
+        with amp.scale_loss(model[0].sum(), optimizer) as scaled:
+            scaled.backward()
+        if take:
+            optimizer.step()
+
+    step = amp.capture(step, warmup=1)
+    with pytest.warns(UserWarning, match="starts over"):
+        for optimizer.param_groups[0]["lr"] in (1, 1, 1, 10, 10, 10):
+            step()
+    step(False)
+    with pytest.raises(RuntimeError, match="must include the step"):
+        step(False)
+    assert model[0].item() == -33
+
+
+def test_the_fingerprint_holds_through_steps_and_sees_new_memory(place):
+    model, optimizer, step = build("FusedAdam", "O2", place)
+    step(*inputs(1, device=place))
+    marks = [_fingerprint(optimizer)]
+    step(*inputs(2, device=place))
+    assert _fingerprint(optimizer) == marks[0]
+    kept = model[0].weight.data
+    model[0].weight.data = kept.clone()
+    marks.append(_fingerprint(optimizer))
+    optimizer.state.clear()
+    assert marks[0] != marks[1] != _fingerprint(optimizer)
 
 
 def test_needs_a_gpu_unless_disabled(monkeypatch):

@@ -35,3 +35,18 @@ def test_masters_can_be_moved_and_restored_before_the_first_pass(device):
         amp.masters_to_weights(optimizer)
         assert torch.equal(master, value)
         assert torch.equal(model.weight, value.half())
+
+
+@pytest.mark.parametrize("frozen_at_first", [False, True])
+def test_freezing_does_not_undo_an_edit_of_the_master(device, frozen_at_first):
+    model = nn.Linear(1, 1).to(device)
+    model.weight.requires_grad_(not frozen_at_first)
+    optimizer = torch.optim.SGD(model.parameters(), 0)
+    amp.initialize(model, optimizer, opt_level="O2", loss_scale=1, verbosity=0)
+    with amp.scale_loss(model.bias.sum(), optimizer) as scaled:
+        scaled.backward()
+    master = next(amp.master_params(optimizer))
+    model.weight.requires_grad_(frozen_at_first)
+    master.data.fill_(7)
+    amp.masters_to_weights(optimizer)
+    assert (model.weight.item(), master.requires_grad) == (7, frozen_at_first)

@@ -85,7 +85,8 @@ def _refuse_half(device: str, args: Sequence[Any]) -> Sequence[Any]:
         raise NotImplementedError(
             f"binary_cross_entropy (BCELoss) got {args[0].dtype} probabilities, whose gradient does not fit that "
             "dtype. Remove the sigmoid before it and use binary_cross_entropy_with_logits (BCEWithLogitsLoss), or "
-            "call amp.register_float_function(torch, 'sigmoid'). To run it as it is, call amp.init(allow_banned=True)."
+            "give the sigmoid x.float(). amp.register_float_function(torch, 'sigmoid') does that for torch.sigmoid and "
+            "nn.Sigmoid. To run it as it is, call amp.init(allow_banned=True)."
         )
     return _to_float(device, args)
 

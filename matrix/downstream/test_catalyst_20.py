@@ -14,6 +14,8 @@ collections.Mapping, collections.MutableMapping = collections.abc.Mapping, colle
 
 from catalyst import dl  # noqa: E402
 
+pytestmark = pytest.mark.filterwarnings("ignore:Bitwise inversion:DeprecationWarning:catalyst")  # from Python 3.12 on
+
 
 def train(device, level, callbacks=None):
     model = toy.network()

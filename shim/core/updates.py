@@ -16,6 +16,8 @@ from shim import kernels
 from shim.core import bulk, recording
 from shim.core.roster import Part
 
+_INDEX = "_shim_state_index"
+
 # Momentum buffer -> steps taken on it. With dampening the first step is special, and only the device knows which
 # that is: the host also makes buffers for steps that turn out to be skipped.
 _momentum_steps = WeakIdKeyDictionary()
@@ -69,6 +71,7 @@ class Step:
     ) -> Iterator[tuple[dict[str, Any], Batch, Any]]:
         """Every batch, with its group and with the kernel settings that `read` makes of the group."""
         recording.note(optimizer, stepped=True, live=True)
+        _StateIndex.of(optimizer).verify(optimizer.state)
         for group, batches in zip(optimizer.param_groups, self.batches, strict=True):
             if batches:
                 settings = recording.settings(lambda group=group: read(group), batches[0].params[0].device)  # type: ignore[misc]
@@ -97,30 +100,58 @@ def as_scalar(value: Any, device: torch.device) -> Tensor:
     return value if value.dtype == torch.float32 and value.dim() == 0 else value.float().reshape(())
 
 
+class _Checked(NamedTuple):
+    params: list[Tensor]
+    states: list[dict[str, Any]]
+    columns: list[list[Tensor]]
+
+
+class _StateIndex:
+    """Where each batch's state was at the last step. Looking a tensor up in a dict would run Python for each."""
+
+    def __init__(self) -> None:
+        self.entries: list[Any] = []
+        self.batches: dict[int, _Checked] = {}
+
+    @classmethod
+    def of(cls, optimizer: Optimizer) -> _StateIndex:
+        return vars(optimizer).get(_INDEX) or vars(optimizer).setdefault(_INDEX, cls())
+
+    def verify(self, state: dict[Any, Any]) -> None:
+        """Start afresh if an entry of the state has come, gone or been replaced."""
+        entries = list(state.values())
+        if not bulk.same(entries, self.entries):
+            self.entries, self.batches = entries, {}
+
+
 def state_columns(
     optimizer: Optimizer, params: list[Tensor], names: Sequence[str], scalars: dict[str, float] | None = None
 ) -> list[list[Tensor]]:
-    """The parameters' state tensors by name, then their `scalars`. Missing ones start at 0, or at the given value."""
+    """The parameters' state tensors by name, then their `scalars`. Missing ones start at 0, or at the given value.
+
+    For use inside `Step.each`.
+    """
     scalars = scalars or {}
-    keys = (*names, *scalars)
-    states = list(map(optimizer.state.__getitem__, params))
-    checked: dict[int, list[list[int]]] = vars(optimizer).setdefault("_shim_columns", {})
-    columns: list[list[Any]] = [list(map(dict.get, states, repeat(key))) for key in keys]
-    if checked.get(id(params[0])) == list(map(bulk.ids, columns)):
-        return columns
+    keys, index = (*names, *scalars), _StateIndex.of(optimizer)
+    known = index.batches.get(id(params[0]))
+    if known is not None and bulk.same(known.params, params):
+        columns = (list(map(dict.get, known.states, repeat(key))) for key in keys)
+        if all(map(bulk.same, columns, known.columns)):
+            return known.columns
+    states = [optimizer.state[param] for param in params]
     for param, state in zip(params, states, strict=True):
         for name, start in scalars.items():
             state[name] = as_scalar(state.get(name, start), param.device)
         for name in names:
             _conform(state, name, param)
-    columns = [[state[key] for state in states] for key in keys]
-    checked[id(params[0])] = list(map(bulk.ids, columns))
-    return columns
+    checked = _Checked(params, states, [[state[key] for state in states] for key in keys])
+    index.entries, index.batches[id(params[0])] = list(optimizer.state.values()), checked
+    return checked.columns
 
 
 def forget_state(optimizer: Optimizer) -> None:
-    """After loading: the new state tensors have yet to be checked."""
-    vars(optimizer).pop("_shim_columns", None)
+    """Have the state checked again, and let go of its old tensors."""
+    vars(optimizer).pop(_INDEX, None)
 
 
 def sgd(optimizer: Optimizer, step: Step, decay_after_momentum: bool = False) -> None:

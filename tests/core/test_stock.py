@@ -85,6 +85,16 @@ def test_the_switch_takes_effect_mid_run(place, fused_steps):
     torch.testing.assert_close(model.state_dict(), want.state_dict())
 
 
+@pytest.mark.parametrize("after", [1, 3])
+def test_state_can_be_cleared_at_any_step(device, after):
+    pairs = pair(Adam, {}, device), amp.initialize(*pair(Adam, {}, device), opt_level="O1", verbosity=0)
+    for scaled, (model, optimizer) in enumerate(pairs):
+        run(model, optimizer, [1] * after, scaled)
+        optimizer.state.clear()
+        run(model, optimizer, [3], scaled)
+    torch.testing.assert_close(pairs[1][0].state_dict(), pairs[0][0].state_dict())
+
+
 def test_o0_is_pytorch_to_the_last_bit(device):
     want, reference = pair(Adam, {}, device)
     run(want, reference, range(4), scaled=False)

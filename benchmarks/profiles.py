@@ -70,7 +70,7 @@ def profiles(name: str, settings: Settings, whole: bool) -> str:
     for title in UNEDITED if whole else (*UNEDITED, "shim O2, own clip"):
         contender = CONTENDERS[title](workload)
         with contender.running():
-            for _ in range(2):
+            for _ in range(4):  # steps 1, 2 and 4 also audit the half gradients, which is no usual cost
                 contender.step()
             lines += [f"== {workloads.TITLES[name]}, {title}, {extent}", *top_kernels(contender), ""]
             lines += [*top_functions(contender), ""]

@@ -15,7 +15,8 @@ from shim.core.roster import Roster
 
 
 def _squares(grads: list[Tensor]) -> Tensor:
-    return kernels.squared_norms([grad.detach().to_dense() for grad in grads]).nan_to_num(-1)
+    dense = grads if bulk.all_dense(grads) else [grad.detach().to_dense() for grad in grads]
+    return kernels.squared_norms(dense).nan_to_num(-1)
 
 
 class _Audit:

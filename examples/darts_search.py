@@ -13,7 +13,7 @@ import shim as amp
 
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    parser.add_argument("--level", default="O2", choices=[f"O{n}" for n in range(6)], help="opt level")
+    parser.add_argument("--opt-level", default="O2", choices=[f"O{n}" for n in range(6)], help="for amp.initialize")
     parser.add_argument("--unrolled", action="store_true", help="second-order search, with a new model for every batch")
     parser.add_argument("--registered", action="store_true", help="make the architecture weights module parameters")
     parser.add_argument("--no-capture", action="store_true", help="do not replay steps as CUDA graphs on a GPU")
@@ -35,7 +35,7 @@ def main() -> None:
     train, validation = halves(8, args.device)
     with torch.device(args.device):
         model = Network(Space(args.channels, args.cells, args.nodes, registered=args.registered))
-    search = Search(model, args.level)
+    search = Search(model, args.opt_level)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(search.sgd, args.epochs, eta_min=1e-3)
 
     # A step is thousands of tiny kernels. Replaying it as a graph removes the cost of launching them.

@@ -62,7 +62,7 @@ def train(level: str, epochs: int, data: list[torch.Tensor]) -> tuple[float, int
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--levels", nargs="+", default=["O0", "O1", "O2"], choices=[f"O{n}" for n in range(6)])
+    parser.add_argument("--opt-level", nargs="+", default=["O0", "O1", "O2"], choices=[f"O{n}" for n in range(6)])
     parser.add_argument("--epochs", type=int, default=15)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     args = parser.parse_args()
@@ -71,7 +71,7 @@ def main() -> None:
 
     data = load(args.device)
     rows = []
-    for level in args.levels:
+    for level in args.opt_level:
         start = time.perf_counter()
         accuracy, skipped = train(level, args.epochs, data)
         rows.append(f"{level:<5}  {accuracy:8.2%}  {time.perf_counter() - start:7.1f}  {skipped:13}")

@@ -34,7 +34,7 @@ def test_digits_is_as_accurate_in_mixed_precision(run, device):
     assert all(int(skipped) <= (0 if level == "O0" else 8) for level, _, skipped in rows)
 
 
-@pytest.mark.parametrize("options", ["", "--unrolled --registered --level O1"], ids=["first_order", "unrolled"])
+@pytest.mark.parametrize("options", ["", "--unrolled --registered --opt-level O1"], ids=["first_order", "unrolled"])
 def test_darts_search_learns_and_prints_a_genotype(run, device, options):
     output = run(
         "darts_search.py", f"--device {device} --epochs 2 --cells 2 --nodes 1 --channels 4 --batch 128 {options}"
@@ -47,7 +47,7 @@ def test_darts_search_learns_and_prints_a_genotype(run, device, options):
 
 
 @pytest.mark.parametrize("script", ["digits.py", "darts_search.py"])
-@pytest.mark.parametrize("options", ["--epochs 0", "--level 01"])
+@pytest.mark.parametrize("options", ["--epochs 0", "--opt-level 01"])
 def test_bad_options_are_named(run, capsys, script, options):
     with pytest.raises(SystemExit):
         run(script, options)

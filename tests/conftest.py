@@ -1,8 +1,10 @@
 import contextlib
+import gc
 import warnings
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from shim.core import ledger
 
@@ -32,3 +34,15 @@ def no_waiting():
             torch.cuda.set_sync_debug_mode("default")
 
     return block
+
+
+@pytest.fixture
+def one_rank(monkeypatch):
+    """A process group in this process."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    # DDP's reducer must go first. As the group's last owner, it would hold the GIL while it waits for gloo's threads,
+    # which may need the GIL to drop a tensor.
+    gc.collect()
+    dist.destroy_process_group()

@@ -1,4 +1,5 @@
 import inspect
+import pickle
 import types
 
 import pytest
@@ -123,3 +124,42 @@ def test_disable_casts_is_valid_before_initialize_and_as_a_decorator(device):
     assert square(x).dtype == S
     start(device)
     assert [square(x).dtype, square(x).dtype, (x @ x).dtype] == [S, S, H]
+
+
+def test_a_decorated_function_writes_to_the_callers_own_objects(device):
+    class Bank:
+        def __init__(self):
+            self.rows, self.count = tensors(device, S)[0], 0
+
+        def to(self, target):
+            return self
+
+        @amp.half_function
+        def push(self, row, log):
+            self.count += 1
+            log["dtype"] = row.dtype
+
+    start(device)
+    bank, (row,) = Bank(), tensors(device, S)
+    log = {"row": row}
+    bank.push(row, log=log)
+    assert (bank.count, log["dtype"]) == (1, H)
+
+
+def test_operations_inside_a_registered_method_keep_their_rules(device):
+    class Exp(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.exp())
+
+    start(device)
+    layer, (x,) = nn.Linear(2, 2).to(device), tensors(device, S)
+    for owner, name in ((nn.Bilinear, "forward"), (layer, "forward"), (Exp, "apply")):
+        amp.register_half_function(owner, name)
+    assert (layer(x).dtype, nn.Bilinear(2, 2, 2).to(device)(x, x).dtype) == (H, S)
+    torch.testing.assert_close(Exp.apply(12 * x), (12 * x).exp())
+
+
+def test_a_model_that_holds_a_registered_function_can_be_pickled(device):
+    amp.register_float_function(F, "gelu")
+    start(device)
+    layer = pickle.loads(pickle.dumps(nn.TransformerEncoderLayer(4, 2, activation="gelu")))
+    assert layer.activation(*tensors(device, H)).dtype == S

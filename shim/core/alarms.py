@@ -55,6 +55,14 @@ def scaled_gradients(params: list[Tensor]) -> None:
     )
 
 
+def casts_are_off() -> None:
+    warn(
+        "This model runs in float32, because torch.autocast(enabled=False) around it turns amp's casts off too. Apex "
+        "ignored such a block. For mixed precision, put contextlib.nullcontext() in its place; for float32 without "
+        "this warning, amp.disable_casts()."
+    )
+
+
 class SkipRun:
     """Explains a long run of skipped steps, once."""
 

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
-from collections import OrderedDict, UserList, deque
-from collections.abc import Callable, Mapping, MutableMapping
+from collections import UserList, deque
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from shim.core import batches, rebuilding
 
 TensorMap = Callable[[Tensor], Any]
 
@@ -23,22 +24,34 @@ def map_tensors(value: Any, fn: TensorMap) -> Any:
     Containers keep their type, and one in which nothing changes comes back as the same object. Besides Python's
     containers this opens dataclasses, namespaces and batch objects, which are known by their `to` method.
     """
-    return _map(value, fn, [], ())
+    return _map(value, fn, [], (), None)
+
+
+def map_sequences(value: Any, fn: TensorMap) -> Any:
+    """As `map_tensors`, but it opens only lists and tuples. Whoever gets the result can still write to the rest."""
+    return _map(value, fn, [], (), None, sequences_only=True)
 
 
 def cast_floats(value: Any, dtype: torch.dtype) -> Any:
-    """`value` with its floating tensors in `dtype`."""
-    return map_tensors(value, lambda t: t.to(dtype) if t.is_floating_point() and t.dtype != dtype else t)
+    """`value` with its floating tensors in `dtype`. In a batch object, those that its own `to` casts."""
+    return _map(value, lambda t: t.to(dtype) if t.is_floating_point() and t.dtype != dtype else t, [], (), dtype)
 
 
-def _map(value: Any, fn: TensorMap, replaced: list[Tensor], parents: tuple[int, ...]) -> Any:
+def _map(
+    value: Any,
+    fn: TensorMap,
+    replaced: list[Any],
+    parents: tuple[int, ...],
+    dtype: torch.dtype | None,
+    sequences_only: bool = False,
+) -> Any:
     """`replaced` grows with each change, since `torch.compile` cannot compare containers by identity."""
     if isinstance(value, Tensor):
         result = fn(value)
         if result is not value:
             replaced.append(value)
         return result
-    if isinstance(value, _ATOMS):
+    if isinstance(value, _ATOMS) or (sequences_only and not isinstance(value, (list, tuple))):
         return value
     if not torch.compiler.is_compiling():
         if id(value) in parents:
@@ -49,108 +62,29 @@ def _map(value: Any, fn: TensorMap, replaced: list[Tensor], parents: tuple[int, 
         found = {}
         for key, old in items:
             count = len(replaced)
-            new = _map(old, fn, replaced, parents)
+            new = _map(old, fn, replaced, parents, dtype, sequences_only)
             if len(replaced) > count:
                 found[key] = new
         return found
 
     if isinstance(value, tuple):
         changed = changes(enumerate(value))
-        return _tuple_like(value, [changed.get(i, old) for i, old in enumerate(value)]) if changed else value
+        return rebuilding.tuple_like(value, [changed.get(i, old) for i, old in enumerate(value)]) if changed else value
     if isinstance(value, (list, deque, UserList)):
-        return _with_items(value, changes(enumerate(value)))
+        return rebuilding.with_items(value, changes(enumerate(value)))
     if isinstance(value, Mapping):
-        return _with_items(value, changes(value.items()))
+        return rebuilding.with_items(value, changes(value.items()))
+    is_batch = batches.is_batch(value)
+    # The compiler can rebuild a dataclass, but would break its graph at anything else that has a `to`.
+    if is_batch and dtype is not None and not (torch.compiler.is_compiling() and dataclasses.is_dataclass(value)):
+        through = torch.compiler.disable(batches.cast) if torch.compiler.is_dynamo_compiling() else batches.cast
+        understood, result = through(value, dtype)
+        if understood:
+            replaced += [] if result is None else [value]
+            return value if result is None else result
     if dataclasses.is_dataclass(value):
         names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
-        return _with_attributes(value, changes([(name, getattr(value, name)) for name in names]))
-    if isinstance(value, SimpleNamespace) or callable(getattr(type(value), "to", None)):
-        # Calling `to(dtype)` instead would make token ids half in most batch classes.
-        return _with_attributes(value, changes(_attributes(value).items()))
+        return rebuilding.with_attributes(value, changes([(name, getattr(value, name)) for name in names]))
+    if isinstance(value, SimpleNamespace) or is_batch:
+        return rebuilding.with_attributes(value, changes(rebuilding.attributes(value).items()))
     return value
-
-
-def _attributes(value: Any) -> dict[str, Any]:
-    found = dict(getattr(value, "__dict__", {}))
-    for cls in type(value).__mro__:
-        slots = getattr(cls, "__slots__", ())
-        for name in [slots] if isinstance(slots, str) else slots:
-            if not name.startswith("__") and hasattr(value, name):
-                found[name] = getattr(value, name)
-    return found
-
-
-def _tuple_like(old: tuple[Any, ...], items: list[Any]) -> Any:
-    cls: Any = type(old)
-    if cls is tuple:
-        return tuple(items)
-    if hasattr(old, "_fields"):
-        return cls(*items) if torch.compiler.is_compiling() else cls._make(items)
-    if hasattr(old, "n_fields"):  # a struct sequence, such as the result of `torch.max`
-        return cls(items)
-    new = tuple.__new__(cls, items)
-    if hasattr(old, "__dict__"):
-        vars(new).update(vars(old))
-    return new
-
-
-def _with_items(old: Any, changed: dict[Any, Any]) -> Any:
-    cls: Any = type(old)
-    if not changed:
-        return old
-    if cls is list:
-        return [changed.get(i, item) for i, item in enumerate(old)]
-    if cls in (dict, OrderedDict) or (isinstance(old, Mapping) and not isinstance(old, MutableMapping)):
-        return cls({**old, **changed})
-    return _rebuilt(old, changed, _copy_with_items)
-
-
-def _with_attributes(old: Any, changed: dict[str, Any]) -> Any:
-    return _rebuilt(old, changed, _copy_with_attributes) if changed else old
-
-
-def _rebuilt(old: Any, changed: dict[Any, Any], copier: Callable[[Any, Any], Any]) -> Any:
-    """The compiler cannot trace `copy.copy`, or traces it wrongly. It can call a dataclass's constructor."""
-    if not torch.compiler.is_dynamo_compiling():
-        return copier(old, changed)
-    if dataclasses.is_dataclass(old) and all(field.init for field in dataclasses.fields(old)):
-        values = {field.name: getattr(old, field.name) for field in dataclasses.fields(old)}
-        if all(key in values for key in changed) and (isinstance(old, dict) or not hasattr(old, "__post_init__")):
-            return type(old)(**{**values, **changed})  # type: ignore[misc]
-    return torch.compiler.disable(copier)(old, changed)
-
-
-def _copy_with_items(old: Any, changed: dict[Any, Any]) -> Any:
-    new = _shallow_copy(old)
-    for key, item in changed.items():
-        new[key] = item
-    return new
-
-
-def _shallow_copy(old: Any) -> Any:
-    """A copy whose items can be set without reaching `old`."""
-    if not isinstance(old, (dict, list, deque)):
-        # A wrapper keeps its items in an attribute, which the copy must not share.
-        inner = {name: copy.copy(v) for name, v in _attributes(old).items() if isinstance(v, (dict, list))}
-        return _copy_with_attributes(old, inner)
-    cls: Any = type(old)
-    if getattr(old, "__dict__", None) is old:  # the `self.__dict__ = self` idiom
-        new = cls.__new__(cls)
-        new.update(old)
-        new.__dict__ = new
-        return new
-    try:
-        return copy.copy(old)
-    except (KeyError, TypeError):  # `__getattr__ = dict.__getitem__`, or an OrderedDict with required arguments
-        new = cls.__new__(cls)
-        vars(new).update(vars(old))
-        for key, item in old.items():  # type: ignore[union-attr]
-            new[key] = item
-        return new
-
-
-def _copy_with_attributes(old: Any, changed: dict[str, Any]) -> Any:
-    new = copy.copy(old)
-    for name, item in changed.items():
-        object.__setattr__(new, name, item)  # frozen dataclasses refuse `setattr`
-    return new

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from shim.core import casts
+from shim.core import alarms, casts
 from shim.core.containers import cast_floats
 from shim.torch_private.modules import REPLICATE
 
@@ -46,6 +46,7 @@ class Forward:
         self.module_type = type(module)
         self.settings = settings
         self.previous = previous
+        self.warned = False
 
     @property
     def __self__(self) -> nn.Module:
@@ -77,6 +78,9 @@ class Forward:
             args, kwargs = cast_floats((args, kwargs), settings.dtype)
         if settings.half is not None and not torch.compiler.is_compiling():
             casts.follow(module, settings.half)
+            if not self.warned and casts.is_off_by_autocast():
+                self.warned = True
+                alarms.casts_are_off()
         with casts.suspended() if settings.half is None else casts.for_model(settings.half):
             if self.previous is None:
                 output = type(module).forward(module, *args, **kwargs)

@@ -35,8 +35,12 @@ def _floats(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     return (item for item in private.parameters(module) + private.buffers(module) if item[1].is_floating_point())
 
 
-def _dtype_for(module: nn.Module, settings: Settings) -> torch.dtype | None:
-    return torch.float32 if settings.keep_batchnorm and private.is_batch_norm(module) else settings.dtype
+def _dtype_for(module: nn.Module, name: str, settings: Settings) -> torch.dtype | None:
+    """A batch norm that is not affine may have parameters of its own, which it applies to its half output."""
+    kept = settings.keep_batchnorm and private.is_batch_norm(module)
+    if kept and (getattr(module, "affine", True) or name in ("running_mean", "running_var", "weight", "bias")):
+        return torch.float32
+    return settings.dtype
 
 
 def device_types(model: nn.Module) -> set[str]:
@@ -90,22 +94,26 @@ def _check_again(path: str, earlier: Settings, settings: Settings, is_part: bool
 
 def _check_distributed(wrapper: DistributedDataParallel, settings: Settings) -> None:
     for module in wrapper.modules():
-        dtype = _dtype_for(module, settings)
-        if any(p.is_floating_point() and dtype not in (None, p.dtype) for _, p in private.parameters(module)):
-            raise OptionError(
-                f"The model is already wrapped in DistributedDataParallel, and casting it to {dtype} would stop the "
-                "all-reduce of its gradients. Call amp.initialize first, then wrap the model that it returns."
-            )
+        for name, parameter in private.parameters(module):
+            dtype = _dtype_for(module, name, settings)
+            if parameter.is_floating_point() and dtype not in (None, parameter.dtype):
+                raise OptionError(
+                    f"The model is already wrapped in DistributedDataParallel, and casting it to {dtype} would stop "
+                    "the all-reduce of its gradients. Call amp.initialize first, then wrap the model that it returns."
+                )
 
 
 def prepare(model: nn.Module, policy: Policy, on_cast: Callable[[nn.Parameter, Tensor], None]) -> None:
     """Make `model` follow `policy`. `on_cast` gets each parameter that is narrowed to half, and its earlier value."""
     settings = _settings(policy)
     model = _unwrap(model)
-    if forward.settings_of(model) is None:
-        if settings.dtype is not None:
-            for parameter, original in _cast(list(model.modules()), settings):
-                on_cast(parameter, original)
+    is_new = forward.settings_of(model) is None
+    if settings.dtype is not None:
+        # In a model that comes again, only layers that were added since: the script may have widened others itself.
+        modules = [module for module in model.modules() if is_new or not checkpoints.has_hooks(module)]
+        for parameter, original in _cast(modules, settings):
+            on_cast(parameter, original)
+    if is_new:
         forward.wrap(model, settings)
     if settings.dtype in HALVES or policy.masters:  # weights that the script cast itself get masters too
         for module in model.modules():
@@ -118,8 +126,8 @@ def _cast(modules: list[nn.Module], settings: Settings) -> list[tuple[nn.Paramet
     copies: dict[int, tuple[Tensor, Tensor, Tensor | None]] = {}
     buffers = []
     for module in modules:
-        dtype = _dtype_for(module, settings)
         for name, tensor in _floats(module):
+            dtype = _dtype_for(module, name, settings)
             if tensor.dtype == dtype:
                 continue
             if id(tensor) not in copies:

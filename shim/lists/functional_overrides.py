@@ -1,4 +1,7 @@
-"""The names in `torch.nn.functional` that run in half and in float32. Edit the lists before `initialize`."""
+"""The names in `torch.nn.functional` that run in half and in float32. Edit the lists before `initialize`.
+
+"gelu" is listed as it was in Apex, so that scripts can remove it. It keeps its input's dtype unless it is registered.
+"""
 
 FP16_FUNCS = [
     *("conv1d", "conv2d", "conv3d", "conv_tbc", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "linear"),

@@ -14,7 +14,16 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from shim.torch_private.parallel import ManualReducer, after_backward, inside_backward
+from shim.torch_private.autocast import inside_backward
+from shim.torch_private.distributed import reduced_parameters
+from shim.torch_private.parallel import ManualReducer, after_backward
+
+_triggers: "weakref.WeakSet[Trigger]" = weakref.WeakSet()
+
+
+def _own_values(gradients: tuple[torch.Tensor | None, ...]) -> tuple[torch.Tensor | None, ...]:
+    """The sparse gradients of embeddings that were added up share their values, which the reducer divides in place."""
+    return tuple(None if gradient is None else gradient.clone() for gradient in gradients)
 
 
 class Trigger:
@@ -24,15 +33,30 @@ class Trigger:
         self._ddp = weakref.ref(ddp)
         self._group = ddp.process_group
         self._reducer = ManualReducer(ddp)
-        self._overlap = overlap
+        self._may_overlap = self._overlap = overlap
         self._arrived: set[int] = set()
         self._end_queued = False
         parameters = self._reducer.parameters
         self._ones = torch.ones(len(parameters), dtype=torch.int32, device=parameters[0].device)
+        reduced = set(map(id, parameters))
+        self._frozen = [p for p in reduced_parameters(ddp.module) if id(p) not in reduced and not p.requires_grad]
+        self._removals = []
         for index, parameter in enumerate(parameters):
             accumulator = torch.autograd.graph.get_gradient_edge(parameter).node  # the reducer keeps it alive
             hook = accumulator.register_prehook(functools.partial(self._on_gradient, weakref.proxy(self), index))
-            weakref.finalize(self, hook.remove)
+            self._removals.append(weakref.finalize(self, hook.remove))
+            if self._reducer.sparse[index]:
+                self._removals.append(weakref.finalize(self, accumulator.register_prehook(_own_values).remove))
+        _triggers.add(self)
+
+    def is_outdated(self) -> bool:
+        """Whether a parameter that the reducer left out has been unfrozen."""
+        return any(parameter.requires_grad for parameter in self._frozen)
+
+    def retire(self) -> None:
+        """Earlier graphs may keep it alive."""
+        for remove in self._removals:
+            remove()
 
     def watch(self, outputs: Iterable[object]) -> None:
         """Tie the reduction's end to the backward that reaches `outputs`, not to one that a checkpoint nests in it."""
@@ -45,6 +69,9 @@ class Trigger:
 
     def _queue_end(self, _gradient: object = None) -> None:
         if not self._end_queued:
+            # A rank that leaves a parameter unused sends that bucket at the end. So only the wrapper whose end comes
+            # first may send any earlier, or the ranks would pair the buckets of different wrappers.
+            self._overlap = self._may_overlap and not any(other._end_queued for other in _triggers)
             self._end_queued = True
             after_backward(self._end)
 
@@ -73,6 +100,12 @@ class Trigger:
         arrived, self._arrived, self._end_queued = self._arrived, set(), False
         if not arrived:
             return
+        if self.is_outdated():
+            self._reducer.disarm()
+            raise RuntimeError(
+                "A parameter was unfrozen since DistributedDataParallel was last called, and its gradient would not be "
+                "all-reduced. After unfreezing, call the wrapper itself, not its .module."
+            )
         parameters = self._reducer.parameters
         absent = [index for index, parameter in enumerate(parameters) if parameter.grad is None]
         if not self._overlap:

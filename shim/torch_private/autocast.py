@@ -35,6 +35,10 @@ def uncompiled(fn: Function) -> Function:
     return fn
 
 
+def inside_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def _key(device: str) -> str:
     return "Autocast" + torch._C._dispatch_key_for_device(device)
 

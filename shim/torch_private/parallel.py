@@ -8,7 +8,7 @@ from torch.nn.modules._functions import SyncBatchNorm as CudaSyncBatchNorm
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNormBase
 from torch.nn.parallel import DistributedDataParallel
 
-__all__ = ["BatchNormBase", "CudaSyncBatchNorm", "ManualReducer", "after_backward", "inside_backward"]
+__all__ = ["BatchNormBase", "CudaSyncBatchNorm", "ManualReducer", "after_backward"]
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -16,15 +16,12 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def inside_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
 class ManualReducer:
     """The controls that a DDP's `forward` works on its reducer, for use at other times."""
 
     def __init__(self, ddp: DistributedDataParallel) -> None:
-        self.parameters: list[torch.Tensor] = ddp._build_params_for_reducer()[0]
+        self.parameters: list[torch.Tensor]
+        self.parameters, self.sparse = ddp._build_params_for_reducer()
         self._reducer: Any = ddp.reducer
 
     def arm(self) -> None:
@@ -34,6 +31,11 @@ class ManualReducer:
 
     def hand_in(self, index: int) -> None:
         """Hand in a parameter's gradient as it stands; zeros if it has none. Only valid inside a backward."""
+        parameter = self.parameters[index]
+        if self.sparse[index] and parameter.grad is None:  # the reducer makes dense zeros only
+            parameter.grad = (
+                torch.zeros_like(parameter[:0]).to_sparse(1).sparse_resize_(parameter.shape, 1, parameter.dim() - 1)
+            )
         self._reducer._autograd_hook(index)
 
     def sort_buckets(self) -> None:

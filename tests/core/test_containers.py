@@ -22,7 +22,41 @@ class Batch:
         self.x, self.ids = x, ids
 
     def to(self, target):
-        raise AssertionError("this would cast the ids")
+        return type(self)(self.x.to(target), self.ids.to(target))
+
+
+class InPlace(Batch):
+    def to(self, target):
+        self.x, self.ids = self.x.type(target), self.ids.type(target)
+
+
+class DeviceOnly(Batch):
+    def to(self, device):
+        return DeviceOnly(self.x.to(device=device), self.ids.to(device=device))
+
+
+class Delegating:
+    def __init__(self, **fields):
+        self._fields = fields
+
+    def __getattr__(self, name):
+        return self._fields[name]
+
+    def to(self, target):
+        for name, value in self._fields.items():
+            self._fields[name] = value.to(target)
+        return self
+
+
+class Private:
+    __slots__ = ("__x", "ids")
+    x = property(lambda self: self.__x)
+
+    def __init__(self, x, ids):
+        self.__x, self.ids = x, ids
+
+    def to(self, device):
+        torch.device(device)
 
 
 class Slotted:
@@ -82,6 +116,7 @@ KINDS = {
     **{cls.__name__: (lambda x, ids, cls=cls: cls([x, ids]), by_position) for cls in (tuple, list, deque, UserList)},
     **{cls.__name__: (cls, by_key) for cls in (dict, OrderedDict, UserDict, Dotted)},
     **{cls.__name__: (cls, by_attribute) for cls in (Pair, Frozen, Batch, Slotted, Mirrored, Output, SimpleNamespace)},
+    **{cls.__name__: (cls, by_attribute) for cls in (InPlace, DeviceOnly, Delegating, Private)},
     "Point": (Point, by_position),
     "Named": (lambda **items: Named("batch", **items), lambda value: value.name and by_key(value)),
     "defaultdict": (lambda **items: defaultdict(list, items), by_key),
@@ -102,6 +137,19 @@ def test_types_and_integers_are_kept_and_the_original_is_untouched(kind):
     assert read(cast)[1] is ids
     assert read(value)[0] is x
     assert cast_floats(value, torch.float32) is value
+
+
+def test_an_objects_own_to_decides_what_is_cast():
+    class Sample:
+        def __init__(self, image, boxes, depth):
+            self.image, self.boxes, self.depth = image, torch.as_tensor(boxes, dtype=torch.float32), depth
+
+        def to(self, target):
+            return Sample(self.image.to(target), self.boxes.to(target), self.depth)
+
+    sample = Sample(torch.ones(1), torch.tensor([400.0, 300.0]), torch.tensor([1e6]))
+    cast = cast_floats(sample, torch.float16)
+    assert (cast.image.dtype, cast.boxes.prod().item(), cast.depth.item()) == (torch.float16, 120000, 1e6)
 
 
 def test_a_packed_sequence_stays_one():

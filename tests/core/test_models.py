@@ -3,7 +3,6 @@ import warnings
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.nn.utils import parametrizations
 from torch.nn.utils.rnn import pack_padded_sequence
@@ -144,22 +143,17 @@ def test_wrapping_in_data_parallel_first_prepares_the_module(device):
     assert prepare(model) == ([], [])
 
 
-def test_ddp_first_is_refused_only_if_a_dtype_would_change(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    dist.init_process_group("gloo", store=dist.FileStore(str(tmp_path / "store"), 1), rank=0, world_size=1)
-    try:
-        wrapped = nn.parallel.DistributedDataParallel(nn.Linear(2, 2))
-        for model in (wrapped, nn.Sequential(wrapped)):
-            with pytest.raises(OptionError, match=r"Call amp\.initialize first"):
-                prepare(model)
-        assert dtypes(wrapped) == [S, S]
-        amp.initialize(wrapped, opt_level="O1", verbosity=0)
-        assert wrapped(torch.ones(1, 2)).dtype == H
-        half = nn.Linear(2, 2)
-        prepare(half)
-        assert prepare(nn.parallel.DistributedDataParallel(half)) == ([], [])
-    finally:
-        dist.destroy_process_group()
+def test_ddp_first_is_refused_only_if_a_dtype_would_change(one_rank):
+    wrapped = nn.parallel.DistributedDataParallel(nn.Linear(2, 2))
+    for model in (wrapped, nn.Sequential(wrapped)):
+        with pytest.raises(OptionError, match=r"Call amp\.initialize first"):
+            prepare(model)
+    assert dtypes(wrapped) == [S, S]
+    amp.initialize(wrapped, opt_level="O1", verbosity=0)
+    assert wrapped(torch.ones(1, 2)).dtype == H
+    half = nn.Linear(2, 2)
+    prepare(half)
+    assert prepare(nn.parallel.DistributedDataParallel(half)) == ([], [])
 
 
 def test_device_types():
@@ -212,3 +206,17 @@ def test_gradients_are_float32s_within_half_precision(kind, level, device):
 
     want, got = gradients("O0"), gradients(level)
     assert 0 < (got - want).norm() < 1e-2 * want.norm()
+
+
+def test_a_batch_norm_without_affine_parameters_has_its_own_ones_cast(device):
+    class Gained(nn.BatchNorm1d):
+        def __init__(self):
+            super().__init__(4, affine=False)
+            self.gain = nn.Parameter(torch.ones(4))
+
+        def forward(self, x):
+            return super().forward(x) * self.gain
+
+    model = amp.initialize(nn.Sequential(Gained(), nn.Linear(4, 2)).to(device), opt_level="O2", verbosity=0)
+    assert (model[0].gain.dtype, model[0].running_var.dtype) == (torch.float16, torch.float32)
+    assert model(torch.randn(3, 4, device=device)).isfinite().all()

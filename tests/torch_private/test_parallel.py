@@ -1,11 +1,10 @@
 import inspect
 
-import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 
-from shim.torch_private.parallel import BatchNormBase, CudaSyncBatchNorm, ManualReducer, after_backward, inside_backward
+from shim.torch_private.autocast import inside_backward
+from shim.torch_private.parallel import BatchNormBase, CudaSyncBatchNorm, ManualReducer, after_backward
 
 
 def test_callbacks_run_in_order_after_the_gradients(device):
@@ -35,14 +34,6 @@ def test_the_base_covers_batch_norms_only():
 def test_the_cuda_function_takes_our_arguments():
     names = "input weight bias running_mean running_var eps momentum process_group world_size"
     assert " ".join(list(inspect.signature(CudaSyncBatchNorm.forward).parameters)[1:]) == names
-
-
-@pytest.fixture
-def one_rank(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield
-    dist.destroy_process_group()
 
 
 def add_ten(state, bucket):

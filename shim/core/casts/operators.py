@@ -1,7 +1,7 @@
 """Dispatcher rules for the operations in which Apex's lists and autocast's differ.
 
-A rule is Python, and costs some microseconds a call. It is added only where autocast has none for the device type:
-on CUDA that leaves out every operation that a common network runs once a layer.
+A rule is Python, and costs some microseconds a call. Nearly all are added only where autocast has none for the device
+type: on CUDA that leaves out every operation that a common network runs once a layer.
 """
 
 from __future__ import annotations
@@ -24,13 +24,24 @@ HALF = (
 FLOAT = (
     *("acos", "asin", "cosh", "erfinv", "exp", "expm1", "log", "log10", "log2", "reciprocal", "rsqrt", "sinh", "tan"),
     *("pow", "dist", "renorm", "std", "var", "softplus", "layer_norm", "group_norm", "cosine_similarity"),
-    *("cross_entropy_loss", "ctc_loss", "grid_sampler"),
+    *("cross_entropy_loss", "ctc_loss", "grid_sampler", "_sparse_mm", "_sparse_addmm"),
 )
 #: Float32 too, unless the caller names a `dtype`.
 REDUCTIONS = ("sum", "prod", "cumsum", "cumprod", "norm", "linalg_vector_norm", "softmax", "log_softmax")
 #: These refuse mixed dtypes. The element-wise operations, `cat` and `stack` promote by themselves.
-PROMOTE = ("dot", "vdot", "cross", "bilinear", "tensordot", "scatter_add", "index_put")
-IN_PLACE = ("addmm_", "addmv_", "addr_", "addbmm_", "baddbmm_", "index_put_")
+PROMOTE = (
+    *("dot", "vdot", "cross", "bilinear", "tensordot"),
+    *("scatter", "scatter_add", "masked_scatter", "index_put", "index_add", "index_copy"),
+)
+#: Apex never cast these. They promote too, because autocast would otherwise make the products inside them half.
+UNCAST = (
+    *("affine_grid_generator", "cov", "corrcoef"),
+    *("linalg_pinv", "pinverse", "linalg_matrix_power", "matrix_power", "linalg_multi_dot", "linalg_vecdot"),
+)
+IN_PLACE = (
+    *("addmm_", "addmv_", "addr_", "addbmm_", "baddbmm_", "lerp_"),
+    *("scatter_", "scatter_add_", "masked_scatter_", "index_put_", "index_add_", "index_copy_"),
+)
 RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 Rule = Callable[[str, Sequence[Any]], Sequence[Any]]
@@ -55,7 +66,8 @@ def _to_float(device: str, args: Sequence[Any]) -> Sequence[Any]:
 
 
 def _to_widest(device: str, args: Sequence[Any]) -> Sequence[Any]:
-    return _cast(device, args, widest(arg for arg in args if isinstance(arg, Tensor)))
+    items = [item for arg in args for item in (arg if isinstance(arg, list) else [arg])]
+    return _cast(device, args, widest(item for item in items if isinstance(item, Tensor)))
 
 
 def _to_first(device: str, args: Sequence[Any]) -> Sequence[Any]:
@@ -115,7 +127,8 @@ def install(device: str, half: torch.dtype, allow_banned: bool) -> Callable[[], 
         for op in private.operators(name)
         if not private.has_rule(op, device)
     }
-    # Two rules replace autocast's, which on CUDA only promotes the first and refuses the second in every dtype.
+    rules.update({op: _to_widest for name in UNCAST for op in private.operators(name)})
+    # Two more replace autocast's, which on CUDA only promotes the first and refuses the second in every dtype.
     rules[torch.ops.aten.grid_sampler.default] = _to_float
     rules[torch.ops.aten.binary_cross_entropy.default] = _to_float if allow_banned else _refuse_half
     return private.register(device, {op: partial(_kernel, device, op, rule) for op, rule in rules.items()})

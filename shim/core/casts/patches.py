@@ -130,6 +130,8 @@ def install(undo: ExitStack, allow_banned: bool) -> None:
     patch(undo, torch.nn.Module, "cpu", _without_casts)  # moving a half model keeps it half
     for name in COMPOSITES:
         patch(undo, F, name, functools.partial(casting, kind="float"))
+    for name in ("spmm", "dsmm"):  # other names of `mm`, but for sparse matrices, which have no half kernels
+        patch(undo, torch, name, functools.partial(casting, kind="float", final=True))
     for name in ("__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__"):
         patch(undo, Tensor, name, _widening(always=name == "__ipow__"))
     for name in () if allow_banned else NOT_IN_PLACE:

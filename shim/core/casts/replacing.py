@@ -6,7 +6,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch.nn.functional as F
@@ -24,6 +24,8 @@ def patch(undo: ExitStack, owner: Any, name: str, wrap: Callable[[Function], Fun
         return
     stored = inspect.getattr_static(owner, name, None)
     wrapper = wrap(original)
+    if isinstance(owner, ModuleType):  # where pickle will look for it
+        wrapper.__module__, wrapper.__qualname__ = owner.__name__, name
     unbound = isinstance(owner, type) and (
         isinstance(stored, staticmethod | classmethod) or not hasattr(type(stored), "__get__")
     )

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shim.torch_private.autocast import uncompiled
+from shim.torch_private.autocast import inside_backward, uncompiled
 
 #: For each device type: whether it casts, and to which dtype.
 Setting = list[tuple[str, bool, torch.dtype]]
@@ -156,6 +156,13 @@ def resumed() -> Iterator[None]:
     finally:
         scope.__enter__()
         _thread.scopes.insert(place, _thread.scopes.pop())
+
+
+def is_off_by_autocast() -> bool:
+    """Whether a `torch.autocast(enabled=False)` of the script's own holds the casts off, outside every model."""
+    if _thread.scopes or not _thread.before or any(map(torch.is_autocast_enabled, halves)):
+        return False
+    return bool(halves) and not inside_backward()  # where checkpointing restores an earlier setting
 
 
 @uncompiled

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import threading
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
@@ -89,9 +90,12 @@ def set_functional_rules(rules: Mapping[str, Kind]) -> None:
             _reinstall()
 
 
-def _belongs_to_torch(owner: Any, name: str) -> bool:
-    module = getattr(getattr(owner, name), "__module__", None) or ""
-    return owner is torch.Tensor or module.partition(".")[0] == "torch"
+def _is_operation(owner: Any, name: str) -> bool:
+    """Whether all its tensors are arguments, as in torch's functions. A layer's method also has weights to cast."""
+    function = getattr(owner, name)
+    is_method = isinstance(owner, type) or inspect.ismethod(function)
+    home = (getattr(function, "__module__", None) or "").partition(".")[0]
+    return owner is torch.Tensor or (home == "torch" and not is_method)
 
 
 def _reinstall() -> None:
@@ -103,4 +107,4 @@ def _reinstall() -> None:
     patches.install(_undo, _allow_banned)
     own = {(id(F), name): (F, kind) for name, kind in _functional.items()} | _registered
     for (_, name), (owner, kind) in own.items():
-        patch(_undo, owner, name, partial(casting, kind=kind, final=_belongs_to_torch(owner, name)))
+        patch(_undo, owner, name, partial(casting, kind=kind, final=_is_operation(owner, name)))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from shim.core.casts import state
-from shim.core.containers import map_tensors
+from shim.core.containers import map_sequences
 from shim.core.policy import HALVES
 
 #: What a function's floating arguments become. "keep" leaves them as they are.
@@ -33,7 +33,7 @@ def _cast(arguments: Any, kind: Kind) -> Any:
         return tensor
 
     if kind == "promote":
-        map_tensors(arguments, note)
+        map_sequences(arguments, note)
     wide = widest(found)
 
     def cast(tensor: Tensor) -> Tensor:
@@ -41,7 +41,7 @@ def _cast(arguments: Any, kind: Kind) -> Any:
             return tensor
         return tensor.to(torch.get_autocast_dtype(tensor.device.type) if kind == "half" else wide)
 
-    return arguments if kind == "keep" else map_tensors(arguments, cast)
+    return arguments if kind == "keep" else map_sequences(arguments, cast)
 
 
 def casting(fn: Callable[..., Any], kind: Kind, *, final: bool = False) -> Callable[..., Any]:
@@ -51,10 +51,12 @@ def casting(fn: Callable[..., Any], kind: Kind, *, final: bool = False) -> Calla
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if not state.halves:
             return fn(*args, **kwargs)
-        args, cast_kwargs = _cast((args, {key: value for key, value in kwargs.items() if key != "out"}), kind)
+        names = [name for name in kwargs if name != "out"]
+        args, values = _cast((args, [kwargs[name] for name in names]), kind)
+        kwargs = {**kwargs, **dict(zip(names, values, strict=True))}
         if not final:
-            return fn(*args, **{**kwargs, **cast_kwargs})
+            return fn(*args, **kwargs)
         with state.suspended():
-            return fn(*args, **{**kwargs, **cast_kwargs})
+            return fn(*args, **kwargs)
 
     return wrapper

@@ -32,10 +32,22 @@ PROMOTE = """
 F.bilinear(a, a, b[None]); torch.bilinear(a, b, b[None], None); a[0].dot(b[0]); torch.vdot(a[0], b[0])
 a[:, :3].cross(b[:, :3], dim=1); a.atan2(b); a.addcmul(b, b); a.addcdiv(a, b); torch.add(a, b); a.div(b); b - a
 torch.cat((b, a), 1); torch.stack((b, a), 1); a.scatter_add(0, t[None], b); a.index_put((t,), b)
+a.scatter(0, t[None], b); a.masked_scatter(t > 1, b); a.index_add(0, t, b); a.index_copy(0, t, b)
+"""
+UNCAST = """
+F.affine_grid(a[None, :2, :3], (1, 1, 9, 9), align_corners=False); torch.cov(a); torch.corrcoef(a)
+torch.linalg.pinv(a[:2]); torch.pinverse(a[:2]); torch.linalg.matrix_power(a, 3); a.matrix_power(2)
+torch.linalg.multi_dot([a, b, a]); torch.linalg.vecdot(a, b)
+"""
+SPARSE = """
+torch.sparse.mm(b.to_sparse(), a); torch.sparse.addmm(b, b.to_sparse(), a); torch.spmm(b.to_sparse(), a)
+torch.dsmm(b.to_sparse(), a)
 """
 IN_PLACE = """
 a.addmm_(b, b); a[0].addmv_(b, b[0]); a.addr_(b[0], b[0]); a.addbmm_(b[None], b[None]); a.atan2_(b); a.div_(b)
 a[None].baddbmm_(b[None], b[None]); a.addcdiv_(b, b); a.addcmul_(b, b); a.ge_(b); a.ne_(b); a.index_put_((t,), b)
+a.scatter_(0, t[None], b); a.scatter_add_(0, t[None], b); a.masked_scatter_(t > 1, b); a.index_add_(0, t, b)
+a.index_copy_(0, t, b); a.lerp_(b, 0.5)
 """
 
 
@@ -64,6 +76,14 @@ def test_half_operations(on, half, single):
 
 def test_float_operations(on, half, single):
     assert_rule(FLOAT, half, single, torch.float32)
+
+
+def test_operations_that_apex_never_cast_have_no_half_product_inside(on, single):
+    assert_rule(UNCAST, single, single.t().contiguous(), torch.float32)
+
+
+def test_sparse_products_run_in_float32(on, half, single):
+    assert_rule(SPARSE, half, single, torch.float32)
 
 
 def test_promotions(on, half, single):

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 import shim as amp
 from shim.core import casts
 from shim.core.casts.patches import NOT_IN_PLACE, _into_threads
+from shim.torch_private.autocast import THREAD_ENTRY
 
 ARGUMENTS = {"pow": (2,), "cumsum": (0,), "cumprod": (0,), "renorm": (2, 0, 1.0)}
 
@@ -186,3 +187,15 @@ def test_data_parallel_threads_cast_as_their_caller(level, half):
         assert [y.dtype for y in parallel.parallel_apply([model, model], [(x,), (x,)], [{}, {}])] == [half] * 2
         with amp.disable_casts():
             assert parallel.parallel_apply([model, model], [(x,), (x,)], [{}, {}])[1].dtype == torch.float32
+
+
+def test_data_parallel_is_given_modules_that_carry_the_setting(monkeypatch, device, single):
+    def threaded(modules, inputs, *rest):
+        with ThreadPoolExecutor(1) as pool:
+            return [pool.submit(modules[0], *inputs[0]).result().dtype]
+
+    monkeypatch.setattr(*THREAD_ENTRY, threaded)
+    layer, parallel = nn.Linear(4, 4).to(device), nn.DataParallel(nn.ReLU(), device_ids=[0])
+    casts.enable([device], torch.bfloat16)
+    assert parallel.parallel_apply([layer], [(single,)], [{}]) == [torch.bfloat16]
+    casts.disable()  # ahead of monkeypatch, which must be the last to restore the entry

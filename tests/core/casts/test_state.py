@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import shim as amp
 from shim.core import casts
@@ -54,8 +55,9 @@ def test_disabling_inside_a_suspension_lasts(on, single):
 
 def test_a_users_autocast_is_respected(device, single):
     model = amp.initialize(nn.Linear(4, 4).to(device), opt_level="O1", verbosity=0)
-    with torch.autocast(device, enabled=False):
-        assert model(single).dtype == product(single) == torch.float32
+    with torch.autocast(device, enabled=False), pytest.warns(UserWarning, match="runs in float32") as caught:
+        assert model(single).dtype == model(single).dtype == product(single) == torch.float32
+    assert len(caught) == 1
     with torch.autocast(device, torch.bfloat16):
         assert model(single).dtype == product(single) == torch.bfloat16
     with amp.disable_casts():
@@ -131,3 +133,18 @@ def test_a_step_inside_forward_shows_at_once(device, single):
 
     model = amp.initialize(Stepping(4, 4, bias=False).to(device), opt_level="O1", verbosity=0)
     assert not model(single).any()
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_float32_that_was_asked_for_gets_no_warning(device, single, reentrant):
+    class Outer(nn.Module):
+        def forward(self, x):
+            with torch.autocast(device, enabled=False):
+                return inner(x)
+
+    inner, outer = amp.initialize([nn.Linear(4, 4).to(device), Outer()], opt_level="O1", verbosity=0)
+    assert outer(single).dtype == torch.float32
+    with amp.disable_casts():
+        output = checkpoint(inner, single.requires_grad_(), use_reentrant=reentrant)
+    output.sum().backward()
+    assert output.dtype == torch.float32

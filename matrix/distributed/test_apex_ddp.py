@@ -206,7 +206,7 @@ def bad_options(device):
     for name in "message_size", "gradient_predivide_factor":
         with pytest.raises(ValueError, match=f"{name} must be a positive number, not 0"):
             DistributedDataParallel(nn.Linear(1, 1).to(device), **{name: 0})
-    with pytest.raises(NotImplementedError, match=r"Use torch\.nn\.parallel"):
+    with pytest.raises(NotImplementedError, match="the same number of batches"):
         DistributedDataParallel(nn.Linear(1, 1).to(device)).join()
 
 
@@ -242,3 +242,43 @@ def flat_calls(device):
 def test_flat_dist_call(cluster, on_ranks):
     mean, last = mixed_tensors((cluster.size - 1) / 2), mixed_tensors(cluster.size - 1)
     torch.testing.assert_close(on_ranks(flat_calls), [[mean, mean, last]] * cluster.size)
+
+
+class Branch(nn.Module):
+    def __init__(self, seed):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.main, self.side = nn.Linear(4, 4), nn.Linear(4, 4)
+
+    def forward(self, x, side):
+        return self.side(self.main(x)) if side else self.main(x)
+
+
+def chained(first, second, x, rank):
+    second(first(x, True), rank == 0).square().sum().backward()
+
+
+def chained_gradients(device):
+    first, second = (DistributedDataParallel(Branch(seed).to(device)) for seed in range(2))
+    chained(first, second, batch(0, 0, dist.get_rank())[0].to(device), dist.get_rank())
+    return snapshot(p.grad for model in (first, second) for p in model.parameters())
+
+
+def test_two_wrappers_keep_their_buckets_apart_when_a_rank_skips_a_branch(cluster, on_ranks):
+    models = Branch(0), Branch(1)
+    for rank in range(cluster.size):
+        chained(*models, batch(0, 0, rank)[0], rank)
+    want = [p.grad / cluster.size for model in models for p in model.parameters()]
+    torch.testing.assert_close(on_ranks(chained_gradients), [want] * cluster.size, rtol=1e-4, atol=1e-4)
+
+
+def sparse_gradients(device):
+    model = nn.ModuleList(nn.Embedding(3, 1, sparse=True) for _ in range(3)).to(device)
+    wrapper, row = DistributedDataParallel(model), torch.tensor([1], device=device)
+    (model[0](row) + (model[1](row) if dist.get_rank() == 0 else 0)).sum().backward()
+    return [None if p.grad is None else p.grad.to_dense().flatten().tolist() for p in wrapper.parameters()]
+
+
+def test_a_sparse_embedding_may_go_unused(ranks_for):
+    """NCCL has no sparse all-reduce."""
+    assert ranks_for(2, "gloo").run(sparse_gradients, "cpu") == [[[0, 1, 0], [0, 0.5, 0], None]] * 2

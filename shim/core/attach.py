@@ -87,7 +87,11 @@ def _replace(owner: Any, name: str, function: Callable[..., Any]) -> Any:
 
     @functools.wraps(getattr(type(owner), name, function))
     def method(_: Any, *args: Any, **kwargs: Any) -> Any:
-        return function(reference(), *args, **kwargs)
+        if (alive := reference()) is None:
+            raise ReferenceError(
+                f"The optimizer of this {name} is gone. Keep the optimizer itself, not only its method."
+            )
+        return function(alive, *args, **kwargs)
 
     vars(owner)[name] = MethodType(torch.compiler.disable(method), weakref.proxy(owner))
     return vars(owner)[name].__func__

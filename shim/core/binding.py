@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
 
@@ -116,14 +116,23 @@ class Binding:
 
     def drop_abandoned_grads(self) -> None:
         """After `model.zero_grad()` with no step since the pass, the masters' gradients are given up as well."""
-        if self.gradients.phase is Phase.UNSCALED and (zeroed := self.halves.zeroed(self.roster)):
+        if self.gradients.phase is not Phase.UNSCALED:
+            return
+        if zeroed := self.halves.zeroed(self.roster, note_edits=not self.ranks.replaces_grads()):
             pairs = zip(self.roster.weights, self.roster.masters, strict=True)
             self.master_grads.clear(keep=frozenset(id(master) for weight, master in pairs if id(weight) not in zeroed))
 
-    def before_pass(self) -> None:
+    def meet_ranks(self) -> None:
         self.ranks.join(self.start())
+        if self.policy.masters or self.scalers[0].dynamic:
+            self.ranks.require_even_inputs()
+
+    def before_pass(self) -> None:
+        self.meet_ranks()
         self.drop_spent_grads(before_pass=True)
         self.drop_abandoned_grads()
+        if self.gradients.phase is Phase.UNSCALED and not self.ranks.replaces_grads():
+            self.halves.before_own_pass(self.roster)
         if not self._overlaps:
             self.master_grads.hide()
 
@@ -137,8 +146,12 @@ class Binding:
 
     def check_shared_grads(self) -> None:
         """An overflow in another optimizer's pass marks only that one, but has spoilt the gradients of both."""
-        if self._overlaps and self.scalers[0].dynamic:
-            grads = bulk.present_grads(chain.from_iterable(self._overlaps.values()))
+        if self._overlaps:
+            self.check_grads(chain.from_iterable(self._overlaps.values()))
+
+    def check_grads(self, params: Iterable[Tensor]) -> None:
+        """Have the next step skipped if these gradients, which no pass of its own has checked, are not finite."""
+        if self.scalers[0].dynamic and (grads := bulk.present_grads(params)):
             self.ledger.mark_if_not_finite(grads, self.scalers[0].scale)
 
     def require_unscaled(self, action: str) -> None:

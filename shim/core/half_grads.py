@@ -22,15 +22,15 @@ def _squares(grads: list[Tensor]) -> Tensor:
 class _Audit:
     """Finds edits through `.data`, which leave no trace but the values. Its answer comes without a wait."""
 
-    def __init__(self, weights: list[Tensor], grads: list[Tensor]) -> None:
-        self._weights, self._before = weights, _squares(grads)
+    def __init__(self, weights: list[Tensor], before: Tensor | float) -> None:
+        self._weights, self._before = weights, before
 
     def conclude(self) -> _Audit:
-        self._changed = self._before != _squares(bulk.grads(self._weights))
+        self._changed = changed = _squares(bulk.grads(self._weights)) != self._before
         self._arrival = None
-        if self._changed.is_cuda:
-            self._changed = self._changed.to("cpu", non_blocking=True)
-            self._arrival = torch.cuda.current_stream(self._before.device).record_event()
+        if changed.is_cuda:
+            self._changed = changed.to("cpu", non_blocking=True)
+            self._arrival = torch.cuda.current_stream(changed.device).record_event()
         return self
 
     def edited(self) -> list[Tensor] | None:
@@ -53,9 +53,23 @@ class HalfGrads:
         self._steps = 0
         self._audit: _Audit | None = None
         self._concluded: _Audit | None = None
+        self._early: _Audit | None = None  # of gradients from ahead of this step's first pass
+        self._bypassed: _Audit | None = None  # the same, once a step has gone without them
+        self.visited = False  #: since the last step there has been a block for other optimizers
+
+    def _audit_is_due(self, roster: Roster) -> bool:
+        """An audit costs passes over the gradients, so it is made at steps 1, 2, 4, 8 and so on."""
+        return not self._warned and self._steps & (self._steps + 1) == 0 and not recording.capturing(roster.device)
+
+    def before_own_pass(self, roster: Roster) -> None:
+        """The pass is about to replace the half gradients, and with them what a plain backward may have left."""
+        if not (self.awaits_step or self.visited) and self._audit_is_due(roster):
+            halves, weights = bulk.where_present(bulk.grads(roster.weights), roster.weights)
+            if new := [weights[i] for i in self._touched(halves)]:
+                self._early = _Audit(new, 0.0).conclude()
 
     def after_own_pass(self, roster: Roster, master_grads: MasterGrads) -> None:
-        self.awaits_step, self._missed, self._one_for_all = bool(roster.weights), [], False
+        self.awaits_step, self._one_for_all = bool(roster.weights), False
         self.accept(roster)
         if len(self._weights) < len(roster.weights):
             # Where only an earlier pass gave a gradient, leave zeros, so that `model.zero_grad()` shows there too.
@@ -76,16 +90,21 @@ class HalfGrads:
         self.accept(roster)
 
     def forget_pass(self) -> None:
-        self.awaits_step, self._missed, self._audit = False, [], None
+        self.awaits_step, self._missed, self._audit, self._early = False, [], None, None
 
     def accept(self, roster: Roster) -> None:
         """Take the half gradients as they are now to be in order."""
         if self.awaits_step:
             halves, self._weights = bulk.where_present(bulk.grads(roster.weights), roster.weights)
             self._seen, self._versions = list(map(weakref.ref, halves)), bulk.versions(halves)
-            # An audit costs two passes over the gradients, so it is made at steps 1, 2, 4, 8 and so on.
-            due = halves and not self._warned and self._steps & (self._steps + 1) == 0
-            self._audit = _Audit(self._weights, halves) if due and not recording.capturing(roster.device) else None
+            self._audit = _Audit(self._weights, _squares(halves)) if halves and self._audit_is_due(roster) else None
+
+    def _touched(self, halves: list[Tensor]) -> list[int]:
+        """The positions of the gradients that are not as `accept` last saw them."""
+        untouched = set(zip(bulk.ids(map(weakref.ref.__call__, self._seen)), self._versions, strict=True))
+        return [
+            i for i, key in enumerate(zip(bulk.ids(halves), bulk.versions(halves), strict=True)) if key not in untouched
+        ]
 
     def _changes(self, roster: Roster) -> tuple[list[Tensor], list[Tensor]]:
         """The weights whose gradients have been edited since `accept`, and those whose gradients have been zeroed."""
@@ -96,17 +115,21 @@ class HalfGrads:
         self._audit = None
         edited: list[Tensor] = []
         zeroed = [weight for weight in self._weights if weight.grad is None]
-        untouched = set(zip(bulk.ids(seen), self._versions, strict=True))
-        rows = [i for i, grad in enumerate(halves) if (id(grad), versions[i]) not in untouched]
+        rows = self._touched(halves)
         if rows and not recording.capturing(roster.device):
             for i, square in zip(rows, _squares([halves[i] for i in rows]).tolist(), strict=True):
                 (edited if square else zeroed).append(weights[i])
         return edited, zeroed
 
-    def zeroed(self, roster: Roster) -> set[int]:
+    def zeroed(self, roster: Roster, note_edits: bool) -> set[int]:
         """The ids of the weights whose gradients the script has given up since the last pass, with no step between."""
-        zeroed = self._changes(roster)[1] if self.awaits_step else []
-        return set(bulk.ids(roster.weights if zeroed and self._one_for_all else zeroed))
+        edited, zeroed = self._changes(roster) if self.awaits_step else ([], [])
+        given_up = set(bulk.ids(roster.weights if zeroed and self._one_for_all else zeroed))
+        missed = self._missed + edited if note_edits else []
+        self._missed = [weight for weight in missed if id(weight) not in given_up]
+        if given_up:
+            self._early = None
+        return given_up
 
     def look(self, roster: Roster, zeroing_counts: bool = False) -> None:
         """Note the changes that the masters have missed."""
@@ -125,6 +148,12 @@ class HalfGrads:
             edited = self._concluded.edited()
             if edited is not None:
                 self._missed, self._concluded, had_pass = self._missed + edited, None, had_pass or bool(edited)
+        self._bypassed, self.visited = self._bypassed or self._early, False
+        if self._bypassed and not recording.capturing(roster.device):
+            bypassed = self._bypassed.edited()
+            if bypassed is not None:
+                had_pass = had_pass and bool(self._missed)
+                self._missed, self._bypassed = self._missed + bypassed, None
         missed = list({id(weight): weight for weight in self._missed}.values())
         self._steps += self.awaits_step
         self.forget_pass()

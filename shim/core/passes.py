@@ -31,7 +31,7 @@ def _summary(loss: Tensor) -> Tensor:
 def _conclude(scaler: Scaler, loss: Tensor, bindings: Sequence[Binding], update: bool = True) -> None:
     """Act on the overflow flag, in agreement with the other ranks."""
     if scaler.dynamic and (groups := [group for binding in bindings for group in binding.ranks.groups()]):
-        loss = ranks.agree(groups, scaler.overflow, loss)
+        loss = ranks.agree(groups, scaler, loss)
     if update:
         for binding in bindings:
             binding.ledger.at_risk |= scaler.dynamic
@@ -97,6 +97,8 @@ def scaled(
         recording.note(binding.optimizer)
         if recording.capturing(binding.roster.device):
             recording.pin(binding, bulk.present_grads(binding.roster.weights + binding.roster.direct))
+    for other in session.current.bindings:
+        other.halves.visited |= other not in bindings
     if is_inert(scaler, bindings) and not any(gradients.phase is Phase.DELAYED for gradients in busy):
         yield loss
         _show(loss, 1.0, bindings, models)
@@ -154,7 +156,7 @@ def grad(
     loss = loss.float()
     for binding in bindings:
         recording.note(binding.optimizer)
-        binding.ranks.join(binding.start())
+        binding.meet_ranks()
     scale = scaler.snapshot(bindings[0].roster.device if bindings else loss.device)
     grads = list(torch.autograd.grad(loss * scale.to(loss.device), inputs, **options))
     for observer in session.current.observers:

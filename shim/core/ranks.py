@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import gc
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 import torch.distributed as dist
@@ -15,8 +15,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from shim.core import bulk, masters
 from shim.core.gradients import Gradients
+from shim.core.policy import OptionError
 from shim.core.roster import Roster
-from shim.torch_private.distributed import is_joining, reduced_parameters
+from shim.core.scaler import Scaler
+from shim.torch_private.distributed import may_leave_early, reduced_parameters
 
 _wrappers: list[weakref.ref[DistributedDataParallel]] = []  # oldest first, which is the same order on every rank
 
@@ -39,7 +41,7 @@ def _on_submodule(parent: nn.Module, name: str, child: nn.Module | None) -> None
         is_new = "module" not in dict(parent.named_children())
         if is_new:
             _wrappers[:] = [*(ref for ref in _wrappers if ref() is not None), weakref.ref(parent)]
-            _share_masters(parent, [p for p in reduced_parameters(child) if masters.has_master(p)])
+            share_masters(parent.process_group, reduced_parameters(child))
 
 
 def _coalesced(tensors: list[Tensor], collective: Callable[[Tensor], object]) -> None:
@@ -51,10 +53,12 @@ def _coalesced(tensors: list[Tensor], collective: Callable[[Tensor], object]) ->
         tensor.detach().copy_(part.view(tensor.shape))
 
 
-def _share_masters(ddp: DistributedDataParallel, weights: list[Tensor]) -> None:
-    if weights and dist.get_world_size(ddp.process_group) > 1:
+def share_masters(group: dist.ProcessGroup | None, params: Iterable[Tensor]) -> None:
+    """Give every rank the first one's masters, for those of `params` that have one."""
+    weights = list(filter(masters.has_master, params))
+    if weights and dist.get_world_size(group) > 1:
         values = list(map(masters.full_precision, weights))
-        _coalesced(values, lambda flat: dist.broadcast(flat, group=ddp.process_group, group_src=0))
+        _coalesced(values, lambda flat: dist.broadcast(flat, group=group, group_src=0))
         for weight, value in zip(weights, values, strict=True):
             masters.load(weight, value)
 
@@ -92,7 +96,7 @@ class Ranks:
                 link = before.get(id(ddp)) or Link(ddp, set())
                 added = members - link.members
                 if new := [weight for weight in roster.weights if id(weight) in added]:
-                    _share_masters(ddp, new)
+                    share_masters(ddp.process_group, new)
                     roster.follow(everything=True)
                 link.members = members
                 self._links.append(link)
@@ -100,6 +104,18 @@ class Ranks:
             # The script keeps its ranks in step by other means, which can have reached the half weights only.
             for weight in roster.weights:
                 masters.round_unless_loaded(weight)
+
+    def require_even_inputs(self) -> None:
+        if any(may_leave_early(ddp) for _, ddp in self._live()):
+            raise OptionError(
+                "Under join(), a rank that runs out of data would miss the changes to the loss scale and the master "
+                "weights, and the ranks would drift apart. Pass join(throw_on_early_termination=True), give all ranks "
+                "the same number of batches, or use O4, which has neither."
+            )
+
+    def replaces_grads(self) -> bool:
+        """Whether a forward may swap the gradients for copies, as DDP does when it rebuilds buckets that they view."""
+        return any(ddp.gradient_as_bucket_view for _, ddp in self._live())
 
     def before_backward(self, gradients: Gradients) -> None:
         for link, ddp in self._live():
@@ -129,7 +145,7 @@ class Ranks:
 
     def groups(self) -> list[dist.ProcessGroup]:
         """The process groups that must agree on an overflow."""
-        groups = [ddp.process_group for _, ddp in self._live() if not is_joining(ddp)]
+        groups = [ddp.process_group for _, ddp in self._live()]
         return [group for group in groups if dist.get_world_size(group) > 1]
 
 
@@ -156,10 +172,18 @@ def _reduce_earlier(ddp: DistributedDataParallel, members: set[int], gradients: 
     gradients.earlier = earlier[count:]
 
 
-def agree(groups: list[dist.ProcessGroup], flag: Tensor, loss: Tensor) -> Tensor:
-    """Set `flag` if it is set on any rank. Returns a loss that is finite only if every rank's is."""
-    message = torch.stack([flag.reshape(()).float(), loss.to(flag.device).reshape(()) * 0])
+def agree(groups: list[dist.ProcessGroup], scaler: Scaler, loss: Tensor) -> Tensor:
+    """Give every rank the same overflow flag and scaler. Returns a loss that is finite only if every rank's is.
+
+    A pass that involves no DDP can have moved the scale on some ranks only. DDP has then averaged gradients of
+    different scales, so that counts as an overflow, and all go on from the lowest scale.
+    """
+    scale, bad_loss = scaler.scale.reshape(1), ~loss.to(scaler.scale.device).reshape(1).isfinite()
+    parts = scaler.overflow.reshape(1), bad_loss, scale, -scale, -scaler.counters
+    message = torch.cat([part.to(scale.device, torch.float64) for part in parts])
     for group in dict.fromkeys(groups):
-        dist.all_reduce(message, group=group)
-    flag.copy_(message[0] != 0)
-    return message[1]
+        dist.all_reduce(message, dist.ReduceOp.MAX, group)
+    overflow, bad_loss, highest, lowest, counters = *message[:3], -message[3], -message[4:]
+    scaler.overflow.copy_((overflow != 0) | (highest != lowest))
+    scaler.adopt(lowest, counters)
+    return torch.where(bad_loss != 0, torch.nan, 0.0).float()

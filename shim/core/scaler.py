@@ -84,6 +84,12 @@ class Scaler:
             )
         return self.scale.clone()
 
+    def adopt(self, scale: Tensor, counters: Tensor) -> None:
+        """Take over another rank's state, without waiting for the device."""
+        self.scale.copy_(scale)
+        self.counters.copy_(counters)
+        self.revision += 1
+
     def update(self, loss: Tensor | None = None, ledgers: Sequence[Tensor] = ()) -> None:
         """End a pass by what `overflow` holds. `loss` is a float32 scalar."""
         loss = torch.zeros_like(self.scale) if loss is None else loss

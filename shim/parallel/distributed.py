@@ -1,8 +1,9 @@
 """Apex's DistributedDataParallel and its manual relatives."""
 
+import contextlib
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -11,6 +12,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from shim.apex_C import flatten, unflatten
+from shim.core import ranks, session
+from shim.core.gradients import Phase
 from shim.parallel.trigger import Trigger
 
 
@@ -54,15 +57,16 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
                 raise ValueError(f"{name} must be a positive number, not {value!r}.")
         element_size = min((parameter.element_size() for parameter in module.parameters()), default=4)
         bucket_cap_mb: Any = message_size * element_size / 2**20
-        with warnings.catch_warnings():  # its successor in torch 2.13 still broadcasts buffers once
-            warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
-            super().__init__(module, broadcast_buffers=False, bucket_cap_mb=bucket_cap_mb)
-        self.message_size = message_size
-        self.delay_allreduce = bool(delay_allreduce or shared_param)
-        self.allreduce_always_fp32 = allreduce_always_fp32
-        self.gradient_average = gradient_average
-        self.gradient_predivide_factor = gradient_predivide_factor
-        self._attach()
+        with _something_to_train(module):
+            with warnings.catch_warnings():  # its successor in torch 2.13 still broadcasts buffers once
+                warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
+                super().__init__(module, broadcast_buffers=False, bucket_cap_mb=bucket_cap_mb)
+            self.message_size = message_size
+            self.delay_allreduce = bool(delay_allreduce or shared_param)
+            self.allreduce_always_fp32 = allreduce_always_fp32
+            self.gradient_average = gradient_average
+            self.gradient_predivide_factor = gradient_predivide_factor
+            self._attach()
 
     def _attach(self) -> None:
         self._trigger = Trigger(self, overlap=not self.delay_allreduce)
@@ -75,16 +79,20 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         return {name: value for name, value in super().__getstate__().items() if name != "_trigger"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._attach()
+        with _something_to_train(state["_modules"]["module"]):
+            super().__setstate__(state)
+            self._attach()
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        if torch.is_grad_enabled() and self._trigger.is_outdated():
+            self._trigger.retire()
+            self.__setstate__(self.__getstate__())  # builds a reducer for the parameters that are trainable now
         output = self.module(*inputs, **kwargs)
         self._trigger.watch(_leaves(output))
         return output
 
     def join_hook(self, **kwargs: Any) -> NoReturn:
-        raise NotImplementedError("join() is not supported here. Use torch.nn.parallel.DistributedDataParallel.")
+        raise NotImplementedError("join() is not supported here. Give all ranks the same number of batches.")
 
     def enable_allreduce(self) -> None:
         self.require_backward_grad_sync = True
@@ -92,6 +100,20 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     def disable_allreduce(self) -> None:
         """Keep gradients local. The first backward after `enable_allreduce` reduces all that has accumulated."""
         self.require_backward_grad_sync = False
+
+
+@contextlib.contextmanager
+def _something_to_train(module: nn.Module) -> Iterator[None]:
+    """Torch refuses a wholly frozen module, such as a teacher, which scripts wrap for the broadcast."""
+    floats = [parameter for parameter in module.parameters() if parameter.is_floating_point()]
+    lent = [] if any(parameter.requires_grad for parameter in floats) else floats[:1]
+    for parameter in lent:
+        parameter.requires_grad_(True)
+    try:
+        yield
+    finally:
+        for parameter in lent:
+            parameter.requires_grad_(False)
 
 
 def _leaves(value: object) -> list[object]:
@@ -143,9 +165,14 @@ class Reducer:
         if isinstance(module_or_grads_list, nn.Module):
             self.module = module_or_grads_list
             flat_dist_call(self.module.parameters(), dist.broadcast, (0,))
+            ranks.share_masters(None, self.module.parameters())
         else:
             self.grads = list(module_or_grads_list)
 
     def reduce(self) -> None:
         grads = self.grads if self.module is None else [p.grad for p in self.module.parameters() if p.grad is not None]
         flat_dist_call(grads, dist.all_reduce)
+        reduced = set(map(id, grads))
+        for binding in session.current.bindings:
+            if binding.gradients.phase is Phase.UNSCALED:  # too late for scale_loss to see another rank's overflow
+                binding.check_grads(param for param in binding.roster.direct if id(param.grad) in reduced)

@@ -7,6 +7,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from shim.core import alarms
 from shim.torch_private.parallel import BatchNormBase, CudaSyncBatchNorm
 
 
@@ -151,6 +152,24 @@ def convert_syncbn_model(
     module: nn.Module, process_group: dist.ProcessGroup | None = None, channel_last: bool = False
 ) -> nn.Module:
     """Replace every batch norm in `module` by a SyncBatchNorm that holds the same parameters and buffers."""
+    for name, part in module.named_modules():
+        _check_convertible(repr(name) if name else "The module", part)
+    return _convert(module, process_group, channel_last)
+
+
+def _check_convertible(name: str, module: nn.Module) -> None:
+    if not isinstance(module, BatchNormBase):
+        return
+    if isinstance(module, nn.modules.lazy.LazyModuleMixin) and not module.num_features:
+        raise ValueError(f"{name} is a lazy batch norm, which has no size yet. Run one forward pass before converting.")
+    if type(module).forward not in (BatchNormBase.forward, nn.SyncBatchNorm.forward, SyncBatchNorm.forward):
+        alarms.warn(
+            f"{name} ({type(module).__name__}) has a forward of its own, which convert_syncbn_model drops, as "
+            "Apex's did. To keep it, derive that class from SyncBatchNorm, and leave it out of the conversion."
+        )
+
+
+def _convert(module: nn.Module, process_group: dist.ProcessGroup | None, channel_last: bool) -> nn.Module:
     converted = module
     if isinstance(module, BatchNormBase):
         settings = module.num_features, module.eps, module.momentum, module.affine, module.track_running_stats
@@ -161,7 +180,7 @@ def convert_syncbn_model(
     # Unlike named_children, this lists a child once for each of its names.
     for name, child in list(module.named_modules(remove_duplicate=False)):
         if name and "." not in name:
-            converted.add_module(name, convert_syncbn_model(child, process_group, channel_last))
+            converted.add_module(name, _convert(child, process_group, channel_last))
     return converted
 
 

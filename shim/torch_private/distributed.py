@@ -11,6 +11,6 @@ def reduced_parameters(module: nn.Module) -> list[Tensor]:
     return [parameter for name, parameter in module.named_parameters() if name not in ignored]
 
 
-def is_joining(ddp: nn.parallel.DistributedDataParallel) -> bool:
-    """Whether ranks may run out of data at different times, and so must make no collective call of ours."""
-    return ddp._join_config.enable
+def may_leave_early(ddp: nn.parallel.DistributedDataParallel) -> bool:
+    """Whether `join` lets some ranks train on after others have run out of data."""
+    return ddp._join_config.enable and not ddp._join_config.throw_on_early_termination

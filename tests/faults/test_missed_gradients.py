@@ -124,3 +124,48 @@ def test_clipping_between_passes(like_float32):
         return torch.stack(norms), run.moved(model)
 
     like_float32(script)
+
+
+@with_masters
+def test_clipping_the_half_gradients_between_passes_warns(run):
+    model, optimizer = run.setup()
+
+    def clip_and_accumulate():
+        clip_grad_norm_(model.parameters(), 0.1)
+        run.backward(run.loss(model), optimizer)
+
+    with pytest.warns(UserWarning, match=r"amp\.master_params") as caught:
+        edited_steps(run, model, optimizer, clip_and_accumulate)
+    assert len(caught) == 1
+
+
+@with_masters
+@pytest.mark.parametrize("good_steps", [0, 2])
+def test_a_plain_backward_ahead_of_the_block_warns(good_steps, run):
+    model, optimizer = run.setup()
+    run.train(model, optimizer, range(good_steps))
+    with pytest.warns(UserWarning, match="never reached the float32 master") as caught:
+        for _ in range(3):
+            optimizer.zero_grad()
+            run.loss(model).backward()
+            run.backward(run.loss(model), optimizer)
+            run.loss(model).item()  # on a GPU, lets the answer arrive
+            optimizer.step()
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_gradients_that_are_given_up_get_no_warning(set_to_none, like_float32):
+    def script(run):
+        model, optimizer = run.setup()
+        for batch in range(3):
+            run.loss(model).backward()
+            model.zero_grad(set_to_none)
+            run.backward(run.loss(model), optimizer)
+            clip_grad_norm_(model.parameters(), 0.1)
+            model.zero_grad(set_to_none)
+            run.backward(run.loss(model, batch), optimizer)
+            optimizer.step()
+        return run.moved(model)
+
+    like_float32(script)

@@ -186,3 +186,31 @@ def test_enabled_false_is_plain_torch_beside_a_mixed_pair(device):
     off.train(*pairs[2])
     assert_same(pairs[2][0].state_dict(), pairs[0][0].state_dict())
     assert amp.status(pairs[1][1]) == amp.Status(SCALE / 2, 0, 1, True)
+
+
+def test_a_head_that_was_replaced_since_the_first_call_is_prepared(like_float32):
+    def script(run):
+        model, optimizer = run.setup()
+        run.train(model, optimizer)
+        model[2] = run.model(seed=1)[2]
+        optimizer = sgd(model.parameters())
+        run.initialize(model, optimizer)
+        run.train(model, optimizer)
+        return run.moved(model)
+
+    like_float32(script)
+
+
+def test_a_layer_that_the_script_has_widened_stays_so(device):
+    run = Run("O2", device)
+    model, _ = run.setup()
+    model[2].float()
+    run.initialize(model)
+    assert (model[0].weight.dtype, model[2].weight.dtype) == (torch.float16, torch.float32)
+
+
+def test_a_step_that_has_outlived_its_optimizer_says_so(run):
+    step = run.setup()[1].step
+    gc.collect()
+    with pytest.raises(ReferenceError, match="Keep the optimizer itself"):
+        step()

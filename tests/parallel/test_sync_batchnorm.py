@@ -56,3 +56,19 @@ def test_a_wrong_shape_is_refused_before_it_counts(shape):
     with pytest.raises(ValueError, match="3 channels in dimension 1"):
         layer(torch.zeros(shape))
     assert layer.num_batches_tracked == 0
+
+
+def test_conversion_warns_when_it_drops_a_forward():
+    class Activated(nn.BatchNorm1d):
+        def forward(self, x):
+            return super().forward(x).relu()
+
+    with pytest.warns(UserWarning, match="'0' \\(Activated\\) has a forward of its own"):
+        convert_syncbn_model(nn.Sequential(Activated(4)))
+
+
+def test_a_lazy_batch_norm_is_refused_before_anything_is_converted():
+    model = nn.Sequential(nn.BatchNorm1d(4), nn.LazyBatchNorm1d())
+    with pytest.raises(ValueError, match="'1' is a lazy batch norm"):
+        convert_syncbn_model(model)
+    assert type(model[0]) is nn.BatchNorm1d

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.join import Join
 
@@ -82,15 +81,13 @@ def test_grad_scaler_hands_over_its_tensors(sgd):
     assert seen == [4, 0]
 
 
-def test_ddp_ignores_and_joins():
+def test_ddp_ignores_and_joins(one_rank):
     model = nn.Linear(1, 1)
     nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["bias"])
     assert [id(p) for p in distributed.reduced_parameters(model)] == [id(model.weight)]
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    try:
-        ddp = nn.parallel.DistributedDataParallel(model)
-        assert not distributed.is_joining(ddp)
-        with Join([ddp]):
-            assert distributed.is_joining(ddp)
-    finally:
-        dist.destroy_process_group()
+    ddp = nn.parallel.DistributedDataParallel(model)
+    assert not distributed.may_leave_early(ddp)
+    with Join([ddp]):
+        assert distributed.may_leave_early(ddp)
+    Join([ddp], throw_on_early_termination=True)
+    assert not distributed.may_leave_early(ddp)

@@ -15,6 +15,7 @@ from torch import nn
 import shim as amp
 from matrix.downstream import toy
 from shim.catalyst import AmpEngine, DistributedAmpEngine
+from shim.parallel.LARC import LARC
 
 pytestmark = pytest.mark.usefixtures("fresh_accelerate", "quick_ranks")
 
@@ -390,3 +391,43 @@ def test_the_example_trains_on_two_spawned_ranks():
     assert result.returncode == 0, result.stderr
     assert "loss_scale/1: " in result.stdout
     assert "nan" not in result.stdout
+
+
+class Counting(dl.OptimizerCallback):
+    def on_batch_end(self, runner):
+        super().on_batch_end(runner)
+        self.last = runner.batch_step
+
+
+def test_a_subclass_of_the_optimizer_callback_clips_too(train):
+    expected = toy.float32_run(clip=clip_norm)
+    toy.assert_follows(train("O2", *single(), [Counting("loss", **CLIP)])["masters"], expected, "O2")
+
+
+def test_an_optimizer_keeps_to_its_own_scalers_after_a_run_at_another_level():
+    def cpu(level):
+        return AmpEngine(level, verbosity=0, cpu=True)
+
+    first = fit(cpu("O2"), [Poison("loss", 1, 2)], 1)
+    fit(cpu("O0"), [], 1)
+    model, optimizer = first.model, first.optimizer.optimizer
+    first.train(
+        engine=cpu("O2"), model=model, optimizer=optimizer, criterion=first.criterion, loaders={"train": toy.loader()}
+    )
+    state = first.optimizer.state_dict()
+    assert first.epoch_metrics["train"]["loss_scale"] == state["amp"]["scalers"]["loss_scaler0"]["loss_scale"] == 32768
+    state["amp"]["scalers"]["loss_scaler0"]["loss_scale"] = 8.0
+    first.optimizer.load_state_dict(state)
+    assert (amp.status(optimizer).loss_scale, amp.state_dict()["loss_scaler0"]["loss_scale"]) == (8, 1)
+
+
+def test_a_wrapper_that_catalyst_would_not_prepare_is_refused():
+    model, optimizer = single()
+    with pytest.raises(TypeError, match="LARC is none"):
+        dl.SupervisedRunner().train(
+            engine=AmpEngine("O2", cpu=True),
+            model=model,
+            optimizer={"only": LARC(optimizer)},
+            loaders={"train": toy.loader()},
+        )
+    assert model[0].weight.dtype == torch.float32

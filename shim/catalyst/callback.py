@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,7 +11,7 @@ from catalyst.core.callback import Callback, CallbackOrder
 from catalyst.core.misc import get_original_callback
 from torch.nn.parallel import DistributedDataParallel
 
-import shim
+from shim.core import attach
 
 
 def members(value: Any) -> list[Any]:
@@ -25,17 +24,15 @@ def callbacks_of(runner: Any, kind: type) -> list[Any]:
     return [callback for callback in originals if isinstance(callback, kind)]
 
 
-def _clipping(runner: Any, kind: Any) -> Iterator[Any]:
-    """The callbacks that are asked to clip, and do it Catalyst's way. A subclass may have its own."""
-    for callback in callbacks_of(runner, kind):
-        if type(callback).on_batch_end is kind.on_batch_end and callback.grad_clip_fn is not None:
-            yield callback
+def _clipping(runner: Any, kind: Any) -> list[Any]:
+    return [callback for callback in callbacks_of(runner, kind) if callback.grad_clip_fn is not None]
 
 
 def _loss_scales(runner: Any) -> dict[str, float]:
     if not runner.is_train_loader or runner.optimizer is None:
         return {}
-    scales = [scaler["loss_scale"] for scaler in shim.state_dict().values()]
+    binding = next(filter(None, map(attach.peek, members(runner.optimizer))), None)  # not a later run's scalers
+    scales = [] if binding is None else [scaler.value for scaler in binding.scalers]
     return {"loss_scale" if len(scales) == 1 else f"loss_scale/{i}": scale for i, scale in enumerate(scales)}
 
 
@@ -45,13 +42,15 @@ class AmpCallback(Callback):
     def __init__(self) -> None:
         super().__init__(order=CallbackOrder.Optimizer + 1)  # after the step, before the checkpoint
         self._seeds: dict[str, int] = {}
+        self._lent: list[Any] = []  # the callbacks that were given a `model`
 
     def on_experiment_start(self, runner: Any) -> None:
         # BackwardCallback clips `self.model.parameters()` but has no model. OptimizerCallback never clips.
         masters = SimpleNamespace(
             parameters=lambda: runner.engine.masters(p for model in members(runner.model) for p in model.parameters())
         )
-        for callback in _clipping(runner, BackwardCallback):
+        self._lent = [each for each in _clipping(runner, BackwardCallback) if getattr(each, "model", None) is None]
+        for callback in self._lent:
             callback.model = masters
         for callback in _clipping(runner, OptimizerCallback):
             callback.optimizer = callback.optimizer.clipping(callback.grad_clip_fn)
@@ -77,7 +76,7 @@ class AmpCallback(Callback):
                     dist.broadcast(buffer, group=model.process_group, group_src=0)
 
     def on_experiment_end(self, runner: Any) -> None:
-        for callback in _clipping(runner, BackwardCallback):
-            vars(callback).pop("model", None)
+        while self._lent:
+            del self._lent.pop().model
 
     on_exception = on_experiment_end

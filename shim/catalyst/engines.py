@@ -98,6 +98,11 @@ class AmpEngine(Engine):
         if self._runner is not None and model in members(self._runner.model):
             models = members(self._runner.model)
             optimizers = [_inner(optimizer) for optimizer in members(self._runner.optimizer)] or None
+        if foreign := [each for each in optimizers or () if not isinstance(each, torch.optim.Optimizer)]:
+            raise TypeError(
+                f"Catalyst prepares only instances of torch.optim.Optimizer, and {type(foreign[0]).__name__} is none. "
+                "Derive it from Optimizer, or call shim.initialize yourself in a loop of your own."
+            )
         if model is models[0]:
             if self.device_placement:
                 for each in models:

@@ -8,8 +8,9 @@ from typing import Any
 from accelerate.optimizer import AcceleratedOptimizer
 
 import shim
+from shim import scaler_state
 from shim.core import attach
-from shim.core.ledger import Ledger
+from shim.core.binding import Binding
 
 _KEY = "amp"
 
@@ -42,20 +43,23 @@ class AmpOptimizer(AcceleratedOptimizer):
     def step_was_skipped(self) -> bool:
         return shim.status(self.optimizer).last_step_skipped
 
-    def _dynamic_ledger(self) -> Ledger | None:
+    def _dynamic_binding(self) -> Binding | None:
         """None under a static scale, which is a setting: it is neither saved, nor replaced by another level's."""
         binding = attach.peek(self.optimizer)
-        return binding.ledger if binding is not None and binding.policy.loss_scale == "dynamic" else None
+        return binding if binding is not None and binding.policy.loss_scale == "dynamic" else None
 
     def state_dict(self) -> dict[str, Any]:
         state = dict(super().state_dict())
-        if (ledger := self._dynamic_ledger()) is not None:
-            state[_KEY] = {"scalers": dict(shim.state_dict()), "skip_next_step": ledger.skip_pending()}
+        if (binding := self._dynamic_binding()) is not None:
+            state[_KEY] = {
+                "scalers": scaler_state.save(binding.scalers),
+                "skip_next_step": binding.ledger.skip_pending(),
+            }
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict({key: value for key, value in state_dict.items() if key != _KEY})
-        if _KEY in state_dict and (ledger := self._dynamic_ledger()) is not None:
-            shim.load_state_dict(state_dict[_KEY]["scalers"])
-            ledger.at_risk = state_dict[_KEY]["skip_next_step"]
-            ledger.mark.fill_(int(ledger.at_risk))
+        if _KEY in state_dict and (binding := self._dynamic_binding()) is not None:
+            scaler_state.restore(binding.scalers, state_dict[_KEY]["scalers"])
+            binding.ledger.at_risk = state_dict[_KEY]["skip_next_step"]
+            binding.ledger.mark.fill_(int(binding.ledger.at_risk))

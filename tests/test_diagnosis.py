@@ -346,3 +346,30 @@ def test_unusual_tensors_can_be_read(device):
 def test_only_a_module_can_be_diagnosed():
     with pytest.raises(TypeError, match=r"nn\.Module, not list"):
         amp.diagnose([net()])
+
+
+@float16_levels
+def test_an_attention_mask_is_not_blamed_for_an_overflow(run):
+    model = run.model(lambda: nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0))
+    nn.init.constant_(model.self_attn.in_proj_weight, 100)
+    run.initialize(model)
+    diagnosis = amp.diagnose(model)
+    mask = nn.Transformer.generate_square_subsequent_mask(3, run.device)
+    model(torch.full((3, 1, 8), 500.0, device=run.device), mask)
+    assert found(diagnosis) == [("output", "self_attn")]
+
+
+def test_statistics_that_the_first_watched_batch_ruins_are_flagged(run):
+    model = run.model(lambda: nn.BatchNorm1d(6))
+    diagnosis = amp.diagnose(model)
+    model(1e4 * run.random(0, 16, 6))
+    assert found(diagnosis) == [("statistics", "")]
+
+
+def test_a_rank_says_which_it_is(monkeypatch, capsys):
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda: 3)
+    model = nn.Tanh()
+    with amp.diagnose(model):
+        model(torch.tensor(math.nan))
+    assert capsys.readouterr().out.startswith("amp.diagnose on rank 3 [input]")

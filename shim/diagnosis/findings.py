@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import torch.distributed as dist
 from torch import nn
 
 Kind = Literal["input", "output", "weights", "loss", "scale", "gradient", "statistics", "underflow"]
@@ -52,4 +53,5 @@ class Report:
         if new and len(printed) < PRINTS_PER_KIND and (key := (self._architecture, new[0])) not in printed:
             printed.add(key)
             last = " Further findings of this kind are not printed." if len(printed) == PRINTS_PER_KIND else ""
-            print(f"amp.diagnose [{kind}] {message}{last}", flush=True)
+            rank = f" on rank {dist.get_rank()}" if dist.is_available() and dist.is_initialized() else ""
+            print(f"amp.diagnose{rank} [{kind}] {message}{last}", flush=True)

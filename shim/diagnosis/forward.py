@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from shim.diagnosis.findings import Kind, Report
-from shim.diagnosis.values import Span, span
+from shim.diagnosis.values import Span, is_additive_mask, span
 
 _FLOAT16_MAX = torch.finfo(torch.float16).max
 _JUMP = 1e4  # in a running variance, from one batch: at the usual momentum it takes 90 batches to fade
@@ -33,12 +33,16 @@ class ForwardWatch:
         self._suspect: Suspect | None = None  # a -inf, which counts only if worse follows directly
         self._peak = 0.0  # of the latest finite values
 
-    def enter(self, name: str, caller: str | None, inputs: list[Tensor]) -> None:
+    def enter(self, name: str, module: nn.Module, caller: str | None, inputs: list[Tensor]) -> None:
+        if name not in self._variances and isinstance(variance := getattr(module, "running_var", None), Tensor):
+            self._variances[name] = span([variance]).peak
         if self._spoilt:
             return
         values, title = span(inputs), self._report.title
+        if not values.finite:
+            values = span(tensor for tensor in inputs if not is_additive_mask(tensor))
         if values.finite:
-            self._peak = values.peak
+            self._suspect, self._peak = None, values.peak
         elif caller is None:
             message = f"The input of {title(name)} already holds {values.flaw}. Check the batch, or what made it."
             self._saw(values, Suspect("input", name, message))

@@ -60,7 +60,7 @@ class Hooks:
         if not name:
             calls.clear()  # Ctrl-C runs no hooks on its way out
             self._forward.restart()
-        self._forward.enter(name, calls[-1].module if calls else None, inputs)
+        self._forward.enter(name, module, calls[-1].module if calls else None, inputs)
         self._backward.claim(inputs, calls[-1] if calls else None)
         calls.append(Call(name, any(weight.requires_grad for weight in module.parameters(recurse=False))))
 

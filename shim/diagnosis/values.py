@@ -64,3 +64,10 @@ def span(tensors: Iterable[Tensor | None]) -> Span:
                 return Span(math.nan, math.nan)
             low, high = min(low, least), max(high, most)
     return Span(low, high)
+
+
+def is_additive_mask(tensor: Tensor) -> bool:
+    """Whether it holds -inf, and otherwise only zeros, as the masks that attention adds to its scores do."""
+    if tensor.is_nested or tensor.layout is not torch.strided or not span([tensor]).may_be_mask:
+        return False
+    return not torch.func.debug_unwrap(tensor).detach().nan_to_num(neginf=0).any()

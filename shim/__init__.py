@@ -67,6 +67,8 @@ _LAZY_FUNCTIONS = {"install": "shim.alias", "diagnose": "shim.diagnosis"}
 def __getattr__(name: str) -> Any:
     if name in _LAZY_MODULES:
         return importlib.import_module(f"shim.{name}")
+    if name in ("amp", "handle"):  # files of apex.amp, whose names are all here
+        return importlib.import_module(__name__)
     if name in _LAZY_FUNCTIONS:
         return getattr(importlib.import_module(_LAZY_FUNCTIONS[name]), name)
     raise AttributeError(f"module 'shim' has no attribute {name!r}")

@@ -15,6 +15,10 @@ from shim.core import casts, policy, session, setup
 from shim.core.models import device_types
 from shim.core.policy import OptionError, Policy
 from shim.core.scaler import Scaling
+from shim.scaler_state import load_state_dict, state_dict
+
+#: With the two functions that scripts also import from `apex.amp.frontend`.
+__all__ = ["fuse_stock_optimizers", "init", "initialize", "load_state_dict", "state_dict"]
 
 
 def _refuse(message: str) -> None:

@@ -92,9 +92,27 @@ class FP16_Optimizer:
     def state(self) -> dict[Tensor, Any]:
         return self.optimizer.state
 
+    @state.setter
+    def state(self, value: dict[Tensor, Any]) -> None:
+        self.optimizer.state = value
+
     @property
     def param_groups(self) -> list[dict[str, Any]]:
         return self.optimizer.param_groups
+
+    @param_groups.setter
+    def param_groups(self, value: list[dict[str, Any]]) -> None:
+        self.optimizer.param_groups = value
+
+    def _pairs(self) -> list[tuple[Tensor, Tensor]]:
+        return list(zip(_joined(self.fp16_groups), _joined(self.fp32_from_fp16_groups), strict=True))
+
+    def _follow_freezing(self) -> None:
+        """A frozen weight is the script's to edit, so its master starts afresh when it is unfrozen."""
+        for weight, master in self._pairs():
+            if weight.requires_grad and not master.requires_grad:
+                master.detach().copy_(torch.where(master.to(weight.dtype) == weight, master, weight.detach()))
+            master.requires_grad_(weight.requires_grad)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.optimizer.add_param_group(param_group)
@@ -123,6 +141,7 @@ class FP16_Optimizer:
 
     def update_master_grads(self) -> None:
         """Unscale the gradients, check them and move a dynamic scale."""
+        self._follow_freezing()
         sources, targets = make_room_for_grads(_joined(self.fp16_groups), _joined(self.fp32_from_fp16_groups))
         others = _grads(self.fp32_from_fp32_groups)
         flag = torch.zeros(1, dtype=torch.int32, device=self.param_groups[0]["params"][0].device)
@@ -179,7 +198,9 @@ class FP16_Optimizer:
                 )
 
     def _masters_to_weights(self) -> None:
-        kernels.copy(_joined(self.fp32_from_fp16_groups), _joined(self.fp16_groups))
+        self._follow_freezing()
+        trained = [(weight, master) for weight, master in self._pairs() if weight.requires_grad]
+        kernels.copy([master for _, master in trained], [weight for weight, _ in trained])
 
     def state_dict(self) -> dict[str, Any]:
         return {

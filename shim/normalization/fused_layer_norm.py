@@ -5,6 +5,7 @@ Input and weight may differ in dtype. The arithmetic then uses the wider, and th
 """
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +18,21 @@ def _shape(normalized_shape: Shape) -> torch.Size:
     return torch.Size(normalized_shape if isinstance(normalized_shape, Sequence) else [normalized_shape])
 
 
+def _layer_norm(input: Tensor, shape: list[int], weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    """This and `_rms_norm` keep to what TorchScript compiles."""
+    if weight is None or bias is None:
+        return F.layer_norm(input, shape, None, None, eps).to(input.dtype)
+    dtype = torch.promote_types(input.dtype, weight.dtype)
+    return F.layer_norm(input.to(dtype), shape, weight.to(dtype), bias.to(dtype), eps).to(weight.dtype)
+
+
+def _rms_norm(input: Tensor, shape: list[int], weight: Tensor | None, eps: float) -> Tensor:
+    if weight is None:
+        return F.rms_norm(input, shape, None, eps).to(input.dtype)
+    dtype = torch.promote_types(input.dtype, weight.dtype)
+    return F.rms_norm(input.to(dtype), shape, weight.to(dtype), eps).to(weight.dtype)
+
+
 def fused_layer_norm_affine(
     input: Tensor,
     weight: Tensor,
@@ -25,26 +41,23 @@ def fused_layer_norm_affine(
     eps: float = 1e-6,
     memory_efficient: bool = False,
 ) -> Tensor:
-    dtype = torch.promote_types(input.dtype, weight.dtype)
-    output = F.layer_norm(input.to(dtype), _shape(normalized_shape), weight.to(dtype), bias.to(dtype), eps)
-    return output.to(weight.dtype)
+    return _layer_norm(input, list(_shape(normalized_shape)), weight, bias, eps)
 
 
 def fused_layer_norm(
     input: Tensor, normalized_shape: Shape, eps: float = 1e-6, memory_efficient: bool = False
 ) -> Tensor:
-    return F.layer_norm(input, _shape(normalized_shape), eps=eps).to(input.dtype)
+    return _layer_norm(input, list(_shape(normalized_shape)), None, None, eps)
 
 
 def fused_rms_norm_affine(
     input: Tensor, weight: Tensor, normalized_shape: Shape, eps: float = 1e-6, memory_efficient: bool = False
 ) -> Tensor:
-    dtype = torch.promote_types(input.dtype, weight.dtype)
-    return F.rms_norm(input.to(dtype), list(_shape(normalized_shape)), weight.to(dtype), eps).to(weight.dtype)
+    return _rms_norm(input, list(_shape(normalized_shape)), weight, eps)
 
 
 def fused_rms_norm(input: Tensor, normalized_shape: Shape, eps: float = 1e-6, memory_efficient: bool = False) -> Tensor:
-    return F.rms_norm(input, list(_shape(normalized_shape)), eps=eps).to(input.dtype)
+    return _rms_norm(input, list(_shape(normalized_shape)), None, eps)
 
 
 mixed_dtype_fused_layer_norm_affine = fused_layer_norm_affine
@@ -60,9 +73,10 @@ class FusedLayerNormAffineFunction:
 class _Norm(nn.Module):
     """Not an `nn.LayerNorm`, as Apex's were not: trainers choose what to decay by that type."""
 
-    weight: nn.Parameter | None
-    bias: nn.Parameter | None
-    _initial_values: tuple[tuple[str, float], ...]
+    if TYPE_CHECKING:  # TorchScript would read these
+        weight: nn.Parameter | None
+        bias: nn.Parameter | None
+        _initial_values: tuple[tuple[str, float], ...]
 
     def __init__(
         self,
@@ -96,9 +110,7 @@ class FusedLayerNorm(_Norm):
     _initial_values = (("weight", 1.0), ("bias", 0.0))
 
     def forward(self, input: Tensor) -> Tensor:
-        if self.weight is None or self.bias is None:
-            return fused_layer_norm(input, self.normalized_shape, self.eps)
-        return fused_layer_norm_affine(input, self.weight, self.bias, self.normalized_shape, self.eps)
+        return _layer_norm(input, list(self.normalized_shape), self.weight, self.bias, self.eps)
 
 
 class FusedRMSNorm(_Norm):
@@ -107,9 +119,7 @@ class FusedRMSNorm(_Norm):
     _initial_values = (("weight", 1.0),)
 
     def forward(self, input: Tensor) -> Tensor:
-        if self.weight is None:
-            return fused_rms_norm(input, self.normalized_shape, self.eps)
-        return fused_rms_norm_affine(input, self.weight, self.normalized_shape, self.eps)
+        return _rms_norm(input, list(self.normalized_shape), self.weight, self.eps)
 
 
 class MixedFusedLayerNorm(FusedLayerNorm):

@@ -137,3 +137,22 @@ def test_foreign_states_are_refused():
         optimizer.load_state_dict(optimizer.optimizer.state_dict())
     with pytest.raises(ValueError, match="shapes"):
         optimizer.load_state_dict({**optimizer.state_dict(), "fp32_from_fp16": [[torch.zeros(1)]]})
+
+
+def test_a_frozen_weight_is_the_scripts_to_edit_until_it_is_unfrozen(device):
+    model = build(device)
+    model[0].requires_grad_(False)
+    optimizer = FP16_Optimizer(torch.optim.SGD(model.parameters(), lr=0.5))
+    for trainable, expected in (False, 3.0), (True, 2.5):
+        model[0].data.fill_(3.0)
+        model[0].requires_grad_(trainable)
+        optimizer.zero_grad()
+        optimizer.backward(loss_of(model, 1.0))
+        optimizer.step()
+        assert model[0].tolist() == [expected] * 2
+
+
+def test_state_and_groups_can_be_assigned(device):
+    optimizer = FP16_Optimizer(torch.optim.SGD(build(device).parameters(), lr=0.5))
+    optimizer.state, optimizer.param_groups = state, groups = {}, [dict(optimizer.param_groups[0])]
+    assert optimizer.optimizer.state is state and optimizer.optimizer.param_groups is groups

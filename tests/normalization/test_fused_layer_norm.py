@@ -59,3 +59,12 @@ def test_between_half_layers(device, kind, level):
     want = model(x)
     amp.initialize(model, opt_level=level, verbosity=0)
     torch.testing.assert_close(model(x).float(), want, rtol=4e-3, atol=4e-3)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*:DeprecationWarning")
+@pytest.mark.parametrize(("ours", "theirs"), TWINS)
+@pytest.mark.parametrize("affine", [True, False])
+def test_layers_can_be_scripted(ours, theirs, affine):
+    x = torch.randn(3, 2, 4)
+    scripted = torch.jit.script(ours((2, 4), eps=0.1, elementwise_affine=affine))
+    torch.testing.assert_close(scripted(x), theirs((2, 4), eps=0.1, elementwise_affine=affine)(x))

@@ -16,6 +16,8 @@ import nox
 
 ROOT = Path(__file__).parent
 TOOLS = ("ruff~=0.17.8", "mypy~=2.5.0", "uv")
+#: A test that deadlocks ends the run, with every thread's stack.
+WATCHDOG = ("-o", "faulthandler_timeout=600", "-o", "faulthandler_exit_on_timeout=true")
 LEVELS = ("O0", "O1", "O2", "O3", "O4", "O5")
 FAMILIES = {"cross": LEVELS, "sequences": LEVELS, "darts": LEVELS, "distributed": ("O1", "O2")}
 CELLS = [(family, level) for family, levels in FAMILIES.items() for level in levels]
@@ -67,7 +69,7 @@ class Environment:
     def pytest(self, *arguments: str, path: Sequence[Path] = ()) -> None:
         """The checkout leads the path, so that child processes too import it and not the installed copy."""
         self.with_extra("test").with_extension()
-        self.run("pytest", "-q", *arguments, *self.session.posargs, path=(ROOT, *path))
+        self.run("pytest", "-q", *WATCHDOG, *arguments, *self.session.posargs, path=(ROOT, *path))
 
     def matrix(self, report: str, *arguments: str) -> None:
         self.pytest("-n", "auto", "--dist=worksteal", f"--report=reports/{report}", *arguments)

@@ -109,7 +109,7 @@ class StandIn(nn.Module):
     def __init__(self, shapes: Shapes, gradients: list[Tensor]) -> None:
         super().__init__()
         self.gradients = gradients
-        self.norm = nn.BatchNorm2d(1, affine=False, track_running_stats=False)
+        self.norm = nn.BatchNorm2d(1, track_running_stats=False)  # its own two parameters go unused
         self.in_order = [nn.Parameter(torch.empty(shape).normal_(std=0.02)) for shape, _ in shapes]
         for index, (parameter, (_, in_norm)) in enumerate(zip(self.in_order, shapes, strict=True)):
             (self.norm if in_norm else self).register_parameter(f"p{index}", parameter)

@@ -147,3 +147,12 @@ def test_bad_options_are_named(options, message, capsys):
     with pytest.raises(SystemExit):
         main(options.split())
     assert message in capsys.readouterr().err
+
+
+def test_a_stand_in_has_the_dtypes_of_its_model_at_o2():
+    real, stand_in = (
+        CONTENDERS["shim O2"](build("resnet", "cpu", tiny=True)) for build in (workloads.whole, workloads.stand_in)
+    )
+    dtypes = [parameter.dtype for parameter in real.parameters]
+    assert [parameter.dtype for parameter in stand_in.parameters] == dtypes
+    assert set(dtypes) == {torch.float16, torch.float32}

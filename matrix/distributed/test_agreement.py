@@ -112,6 +112,25 @@ def test_what_is_unfrozen_after_wrapping_is_reduced(level, frozen, on_ranks):
     agreed(on_ranks(unfrozen_later, level, frozen))
 
 
+def swapped_while_accumulating(device):
+    model = Net(dist.get_rank())
+    model.trunk.requires_grad_(False)
+    model, optimizer = initialized(device, "O4", model)
+    wrapped = DistributedDataParallel(model)
+    with wrapped.no_sync():
+        backward(wrapped, optimizer, device, 0)
+    model.trunk.requires_grad_(True)
+    model.head.requires_grad_(False)
+    backward(wrapped, optimizer, device, 0, 1)
+    optimizer.step()
+    assert not model.head.weight.requires_grad
+    return outcome(optimizer)
+
+
+def test_a_layer_that_is_frozen_meanwhile_keeps_its_place_in_the_reducer(on_ranks):
+    agreed(on_ranks(swapped_while_accumulating))
+
+
 def with_reducer_after_a_load(device):
     model, optimizer = initialized(device, "O2")
     if dist.get_rank() == 0:

@@ -66,6 +66,7 @@ class Binding:
             self.master_grads.reveal()
         self.roster = Roster(self.optimizer.param_groups, bool(self.policy.masters))
         self.roster.inherit(earlier, self.started)
+        self.halves.visited = True
         self.master_grads = MasterGrads(self.roster.masters)
         self.adopt_state()
         mine = set(bulk.ids(self.roster.masters + self.roster.direct))

@@ -75,9 +75,12 @@ def _map(
     if isinstance(value, Mapping):
         return rebuilding.with_items(value, changes(value.items()))
     is_batch = batches.is_batch(value)
-    # The compiler can rebuild a dataclass, but would break its graph at anything else that has a `to`.
-    if is_batch and dtype is not None and not (torch.compiler.is_compiling() and dataclasses.is_dataclass(value)):
-        through = torch.compiler.disable(batches.cast) if torch.compiler.is_dynamo_compiling() else batches.cast
+    if is_batch and dtype is not None:
+        through = batches.cast
+        if torch.compiler.is_dynamo_compiling():  # it can't trace that, so spare it the break where possible
+            if hasattr(value, "__dict__") and not changes(value.__dict__.items()):
+                return value
+            through = torch.compiler.disable(through)
         understood, result = through(value, dtype)
         if understood:
             replaced += [] if result is None else [value]

@@ -10,6 +10,7 @@ import inspect
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from types import MethodType
 from typing import Any
 
@@ -42,7 +43,7 @@ class Forward:
         # A bound method keeps its module alive, as in `copy.deepcopy(model).forward(x)`. To do as much without a
         # lasting cycle, hold the module's attributes, and leave them when the module goes.
         attributes = self.attributes = vars(module)
-        self.owner = weakref.ref(module, lambda _: _detach(attributes))
+        self.owner = weakref.ref(module, partial(_detach, attributes, _ATTRIBUTES))
         self.module_type = type(module)
         self.settings = settings
         self.previous = previous
@@ -112,8 +113,9 @@ def _attach(module: nn.Module, settings: Settings, previous: Callable[..., Any] 
     vars(module).update(zip(_ATTRIBUTES, (forward, forward, forward.replicate, _refuse_script), strict=True))
 
 
-def _detach(attributes: dict[str, Any]) -> None:
-    for name in _ATTRIBUTES:
+def _detach(attributes: dict[str, Any], names: tuple[str, ...], _: object) -> None:
+    """Uses no global, since it may run while Python shuts down."""
+    for name in names:
         attributes.pop(name, None)
 
 

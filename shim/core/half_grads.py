@@ -55,7 +55,8 @@ class HalfGrads:
         self._concluded: _Audit | None = None
         self._early: _Audit | None = None  # of gradients from ahead of this step's first pass
         self._bypassed: _Audit | None = None  # the same, once a step has gone without them
-        self.visited = False  #: since the last step there has been a block for other optimizers
+        #: Since the last step, gradients may have come from a block for other optimizers, or with new parameters.
+        self.visited = False
 
     def _audit_is_due(self, roster: Roster) -> bool:
         """An audit costs passes over the gradients, so it is made at steps 1, 2, 4, 8 and so on."""

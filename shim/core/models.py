@@ -108,7 +108,7 @@ def prepare(model: nn.Module, policy: Policy, on_cast: Callable[[nn.Parameter, T
     settings = _settings(policy)
     model = _unwrap(model)
     is_new = forward.settings_of(model) is None
-    if settings.dtype is not None:
+    if settings.dtype in HALVES or (is_new and settings.dtype is not None):
         # In a model that comes again, only layers that were added since: the script may have widened others itself.
         modules = [module for module in model.modules() if is_new or not checkpoints.has_hooks(module)]
         for parameter, original in _cast(modules, settings):

@@ -106,7 +106,8 @@ def scaled(
     for binding in bindings:
         binding.before_pass()
     # This block may add to their half gradients, as a generator's does to its discriminator's. That is no mistake.
-    bystanders = [other for other in session.current.bindings if other.halves.awaits_step and other not in bindings]
+    waiting = [other for other in session.current.bindings if other.halves.awaits_step and other not in bindings]
+    bystanders = [other for other in waiting if other.gradients.phase is not Phase.DELAYED]
     for other in bystanders:
         other.drop_abandoned_grads()
         other.halves.look(other.roster)

@@ -199,7 +199,9 @@ class FP16_Optimizer:
 
     def _masters_to_weights(self) -> None:
         self._follow_freezing()
-        trained = [(weight, master) for weight, master in self._pairs() if weight.requires_grad]
+        trained = [
+            (weight, master) for weight, master in self._pairs() if weight.requires_grad or master.grad is not None
+        ]
         kernels.copy([master for _, master in trained], [weight for weight, _ in trained])
 
     def state_dict(self) -> dict[str, Any]:

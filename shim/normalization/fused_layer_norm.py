@@ -20,10 +20,11 @@ def _shape(normalized_shape: Shape) -> torch.Size:
 
 def _layer_norm(input: Tensor, shape: list[int], weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
     """This and `_rms_norm` keep to what TorchScript compiles."""
-    if weight is None or bias is None:
-        return F.layer_norm(input, shape, None, None, eps).to(input.dtype)
+    if weight is None:
+        return F.layer_norm(input, shape, None, bias, eps).to(input.dtype)
     dtype = torch.promote_types(input.dtype, weight.dtype)
-    return F.layer_norm(input.to(dtype), shape, weight.to(dtype), bias.to(dtype), eps).to(weight.dtype)
+    bias = None if bias is None else bias.to(dtype)
+    return F.layer_norm(input.to(dtype), shape, weight.to(dtype), bias, eps).to(weight.dtype)
 
 
 def _rms_norm(input: Tensor, shape: list[int], weight: Tensor | None, eps: float) -> Tensor:

@@ -85,8 +85,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if torch.is_grad_enabled() and self._trigger.is_outdated():
-            self._trigger.retire()
-            self.__setstate__(self.__getstate__())  # builds a reducer for the parameters that are trainable now
+            with _trainable(self._trigger.retire()):  # those that are frozen now may still hold gradients
+                self.__setstate__(self.__getstate__())  # builds a new reducer
         output = self.module(*inputs, **kwargs)
         self._trigger.watch(_leaves(output))
         return output
@@ -102,11 +102,15 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self.require_backward_grad_sync = False
 
 
-@contextlib.contextmanager
-def _something_to_train(module: nn.Module) -> Iterator[None]:
+def _something_to_train(module: nn.Module) -> contextlib.AbstractContextManager[None]:
     """Torch refuses a wholly frozen module, such as a teacher, which scripts wrap for the broadcast."""
     floats = [parameter for parameter in module.parameters() if parameter.is_floating_point()]
-    lent = [] if any(parameter.requires_grad for parameter in floats) else floats[:1]
+    return _trainable([] if any(parameter.requires_grad for parameter in floats) else floats[:1])
+
+
+@contextlib.contextmanager
+def _trainable(parameters: Iterable[Tensor]) -> Iterator[None]:
+    lent = [parameter for parameter in parameters if not parameter.requires_grad]
     for parameter in lent:
         parameter.requires_grad_(True)
     try:

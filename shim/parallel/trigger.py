@@ -53,10 +53,11 @@ class Trigger:
         """Whether a parameter that the reducer left out has been unfrozen."""
         return any(parameter.requires_grad for parameter in self._frozen)
 
-    def retire(self) -> None:
-        """Earlier graphs may keep it alive."""
+    def retire(self) -> list[torch.Tensor]:
+        """Stop, although earlier graphs may keep it alive. Returns the parameters that it reduced."""
         for remove in self._removals:
             remove()
+        return self._reducer.parameters
 
     def watch(self, outputs: Iterable[object]) -> None:
         """Tie the reduction's end to the backward that reaches `outputs`, not to one that a checkpoint nests in it."""
@@ -100,7 +101,7 @@ class Trigger:
         arrived, self._arrived, self._end_queued = self._arrived, set(), False
         if not arrived:
             return
-        if self.is_outdated():
+        if any(parameter.requires_grad and parameter.grad is not None for parameter in self._frozen):
             self._reducer.disarm()
             raise RuntimeError(
                 "A parameter was unfrozen since DistributedDataParallel was last called, and its gradient would not be "

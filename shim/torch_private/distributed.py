@@ -2,7 +2,13 @@
 
 from __future__ import annotations
 
+import gc
+import weakref
+
 from torch import Tensor, nn
+from torch.distributed.algorithms.join import Join
+
+_ended: weakref.WeakKeyDictionary[nn.Module, object] = weakref.WeakKeyDictionary()  # the setting of a finished `join`
 
 
 def reduced_parameters(module: nn.Module) -> list[Tensor]:
@@ -13,4 +19,11 @@ def reduced_parameters(module: nn.Module) -> list[Tensor]:
 
 def may_leave_early(ddp: nn.parallel.DistributedDataParallel) -> bool:
     """Whether `join` lets some ranks train on after others have run out of data."""
-    return ddp._join_config.enable and not ddp._join_config.throw_on_early_termination
+    config = ddp._join_config
+    if not config.enable or config.throw_on_early_termination or _ended.get(ddp) is config:
+        return False
+    # The setting outlasts its block, so only the context manager's own life shows whether that is still open.
+    if any(issubclass(type(item), Join) and ddp in item._joinables for item in gc.get_objects()):
+        return True
+    _ended[ddp] = config
+    return False

@@ -152,6 +152,62 @@ def test_an_objects_own_to_decides_what_is_cast():
     assert (cast.image.dtype, cast.boxes.prod().item(), cast.depth.item()) == (torch.float16, 120000, 1e6)
 
 
+@pytest.mark.parametrize("store", [lambda **items: defaultdict(list, items), UserDict, SimpleNamespace])
+def test_an_in_place_to_does_not_reach_the_callers_data(store):
+    class Stored(Batch):
+        def to(self, target):
+            fields = vars(self.x) if isinstance(self.x, SimpleNamespace) else self.x
+            fields["x"] = fields["x"].to(target)
+            return self
+
+    x = torch.ones(1)
+    batch, read = Stored(store(x=x), None), lambda b: b.x.x if isinstance(b.x, SimpleNamespace) else b.x["x"]
+    assert read(cast_floats(batch, torch.float16)).dtype == torch.float16
+    assert read(batch) is x
+
+
+def test_a_module_in_a_batch_object_is_left_alone():
+    cast = cast_floats(Batch(torch.ones(1), torch.nn.Linear(1, 1)), torch.float16)
+    assert (cast.x.dtype, cast.ids.weight.dtype) == (torch.float16, torch.float32)
+
+
+def test_a_dtype_is_not_stored_as_a_device():
+    class Placed(Batch):
+        def to(self, device):
+            self.x, self.device = self.x.to(device), device
+            return self
+
+    cast = cast_floats(Placed(torch.ones(1), None).to("cpu"), torch.float16)
+    assert (cast.x.dtype, cast.device) == (torch.float16, "cpu")
+
+
+def test_a_batch_of_integers_is_passed_as_it_is_also_in_a_whole_graph():
+    class Masked(Batch):
+        def __init__(self, x, ids):
+            self.x, self.ids, self.mask = x, ids, ids >= 0
+
+    batch = Masked(torch.arange(2), torch.arange(2))
+    assert cast_floats(batch, torch.float16) is batch
+    assert torch.compile(cast_floats, backend="eager", fullgraph=True)(batch, torch.float16) is batch
+    torch.compiler.reset()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*:DeprecationWarning")
+def test_a_dataclass_with_a_to_is_cast_alike_when_compiled():
+    @dataclasses.dataclass
+    class Sample:
+        image: torch.Tensor
+        boxes: torch.Tensor
+
+        def to(self, target):
+            return Sample(self.image.to(target), self.boxes)
+
+    for function in cast_floats, torch.compile(cast_floats, backend="eager"):
+        cast = function(Sample(torch.ones(1), torch.ones(1)), torch.float16)
+        assert (cast.image.dtype, cast.boxes.dtype) == (torch.float16, torch.float32)
+    torch.compiler.reset()
+
+
 def test_a_packed_sequence_stays_one():
     packed = pack_sequence([torch.ones(1, 2), torch.ones(3, 2)], enforce_sorted=False)
     cast = cast_floats(packed, torch.float16)

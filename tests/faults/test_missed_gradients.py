@@ -169,3 +169,27 @@ def test_gradients_that_are_given_up_get_no_warning(set_to_none, like_float32):
         return run.moved(model)
 
     like_float32(script)
+
+
+def test_a_delayed_pass_is_not_taken_for_an_edit_by_another_optimizers_block(like_float32):
+    def script(run):
+        (model, optimizer), (other, its_optimizer) = run.setup(), run.setup(seed=1)
+        run.backward(run.loss(model), optimizer)
+        run.backward(run.loss(model, 1), optimizer, delay_unscale=True)
+        run.backward(run.loss(other), its_optimizer)
+        run.backward(run.loss(model, 2), optimizer)
+        optimizer.step()
+        return run.moved(model)
+
+    like_float32(script)
+
+
+@with_masters
+def test_gradients_that_an_earlier_optimizer_left_get_no_warning(run):
+    model, optimizer = run.setup()
+    run.train(model, optimizer)
+    optimizer = sgd(model.parameters())
+    run.initialize(model, optimizer)
+    run.backward(run.loss(model), optimizer)
+    optimizer.step()
+    assert amp.status(optimizer).steps_taken == 1

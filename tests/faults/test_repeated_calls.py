@@ -201,12 +201,12 @@ def test_a_head_that_was_replaced_since_the_first_call_is_prepared(like_float32)
     like_float32(script)
 
 
-def test_a_layer_that_the_script_has_widened_stays_so(device):
-    run = Run("O2", device)
+@pytest.mark.parametrize("level", ["O0", "O2"])
+def test_a_layer_that_the_script_has_widened_stays_so(run):
     model, _ = run.setup()
-    model[2].float()
+    model[2].double()
     run.initialize(model)
-    assert (model[0].weight.dtype, model[2].weight.dtype) == (torch.float16, torch.float32)
+    assert model[2].weight.dtype == torch.float64
 
 
 def test_a_step_that_has_outlived_its_optimizer_says_so(run):

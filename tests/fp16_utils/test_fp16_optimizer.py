@@ -156,3 +156,12 @@ def test_state_and_groups_can_be_assigned(device):
     optimizer = FP16_Optimizer(torch.optim.SGD(build(device).parameters(), lr=0.5))
     optimizer.state, optimizer.param_groups = state, groups = {}, [dict(optimizer.param_groups[0])]
     assert optimizer.optimizer.state is state and optimizer.optimizer.param_groups is groups
+
+
+def test_a_weight_that_is_frozen_after_its_backward_still_steps(device):
+    model = build(device)
+    optimizer = FP16_Optimizer(torch.optim.SGD(model.parameters(), lr=0.5))
+    optimizer.backward(loss_of(model, 1.0))
+    model.requires_grad_(False)
+    optimizer.step()
+    assert model[0].tolist() == [0.5, -2.5]

@@ -68,3 +68,9 @@ def test_layers_can_be_scripted(ours, theirs, affine):
     x = torch.randn(3, 2, 4)
     scripted = torch.jit.script(ours((2, 4), eps=0.1, elementwise_affine=affine))
     torch.testing.assert_close(scripted(x), theirs((2, 4), eps=0.1, elementwise_affine=affine)(x))
+
+
+def test_a_weight_counts_without_a_bias():
+    x, weight = torch.randn(3, 4), torch.full((4,), 10.0)
+    expected = nn.functional.layer_norm(x, (4,), weight, eps=1e-6)
+    torch.testing.assert_close(functions.fused_layer_norm_affine(x, weight, None, 4), expected)

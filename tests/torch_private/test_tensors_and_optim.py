@@ -89,5 +89,6 @@ def test_ddp_ignores_and_joins(one_rank):
     assert not distributed.may_leave_early(ddp)
     with Join([ddp]):
         assert distributed.may_leave_early(ddp)
-    Join([ddp], throw_on_early_termination=True)
     assert not distributed.may_leave_early(ddp)
+    with Join([ddp], throw_on_early_termination=True):
+        assert not distributed.may_leave_early(ddp)

@@ -24,19 +24,14 @@ HALF = (
 FLOAT = (
     *("acos", "asin", "cosh", "erfinv", "exp", "expm1", "log", "log10", "log2", "reciprocal", "rsqrt", "sinh", "tan"),
     *("pow", "dist", "renorm", "std", "var", "softplus", "layer_norm", "group_norm", "cosine_similarity"),
-    *("cross_entropy_loss", "ctc_loss", "grid_sampler", "_sparse_mm", "_sparse_addmm"),
+    *("cross_entropy_loss", "ctc_loss", "grid_sampler", "linalg_pinv"),
 )
 #: Float32 too, unless the caller names a `dtype`.
 REDUCTIONS = ("sum", "prod", "cumsum", "cumprod", "norm", "linalg_vector_norm", "softmax", "log_softmax")
 #: These refuse mixed dtypes. The element-wise operations, `cat` and `stack` promote by themselves.
 PROMOTE = (
-    *("dot", "vdot", "cross", "bilinear", "tensordot"),
+    *("dot", "vdot", "cross", "bilinear", "tensordot", "affine_grid_generator"),
     *("scatter", "scatter_add", "masked_scatter", "index_put", "index_add", "index_copy"),
-)
-#: Apex never cast these. They promote too, because autocast would otherwise make the products inside them half.
-UNCAST = (
-    *("affine_grid_generator", "cov", "corrcoef"),
-    *("linalg_pinv", "pinverse", "linalg_matrix_power", "matrix_power", "linalg_multi_dot", "linalg_vecdot"),
 )
 IN_PLACE = (
     *("addmm_", "addmv_", "addr_", "addbmm_", "baddbmm_", "lerp_"),
@@ -66,8 +61,7 @@ def _to_float(device: str, args: Sequence[Any]) -> Sequence[Any]:
 
 
 def _to_widest(device: str, args: Sequence[Any]) -> Sequence[Any]:
-    items = [item for arg in args for item in (arg if isinstance(arg, list) else [arg])]
-    return _cast(device, args, widest(item for item in items if isinstance(item, Tensor)))
+    return _cast(device, args, widest(arg for arg in args if isinstance(arg, Tensor)))
 
 
 def _to_first(device: str, args: Sequence[Any]) -> Sequence[Any]:
@@ -127,8 +121,7 @@ def install(device: str, half: torch.dtype, allow_banned: bool) -> Callable[[], 
         for op in private.operators(name)
         if not private.has_rule(op, device)
     }
-    rules.update({op: _to_widest for name in UNCAST for op in private.operators(name)})
-    # Two more replace autocast's, which on CUDA only promotes the first and refuses the second in every dtype.
+    # Two rules replace autocast's, which on CUDA only promotes the first and refuses the second in every dtype.
     rules[torch.ops.aten.grid_sampler.default] = _to_float
     rules[torch.ops.aten.binary_cross_entropy.default] = _to_float if allow_banned else _refuse_half
     return private.register(device, {op: partial(_kernel, device, op, rule) for op, rule in rules.items()})

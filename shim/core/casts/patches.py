@@ -13,7 +13,7 @@ from torch import Tensor
 
 from shim.core.casts import state
 from shim.core.casts.replacing import patch
-from shim.core.casts.wrappers import casting
+from shim.core.casts.wrappers import Kind, casting
 from shim.core.policy import HALVES
 from shim.torch_private import autocast as private
 
@@ -21,6 +21,17 @@ Function = Callable[..., Any]
 
 #: Written in Python from several operations, some of which would overflow or round in half.
 COMPOSITES = ("interpolate", "local_response_norm", "multilabel_soft_margin_loss")
+#: Apex never cast these, but autocast would make the products inside them half. A dispatcher rule can't prevent that
+#: under `torch.func`, which takes them apart first. Sparse products and inverses have no half kernels.
+UNCAST: tuple[tuple[Any, Kind, tuple[str, ...]], ...] = (
+    (torch, "promote", ("cov", "corrcoef", "tensordot")),
+    (Tensor, "promote", ("cov", "corrcoef")),
+    (torch.linalg, "promote", ("multi_dot", "vecdot")),
+    (torch, "float", ("pinverse", "matrix_power", "spmm", "dsmm")),
+    (Tensor, "float", ("pinverse", "matrix_power")),
+    (torch.linalg, "float", ("pinv", "matrix_power")),
+    (torch.sparse, "float", ("mm", "addmm")),
+)
 #: Float32 operations with an in-place form. Refused here, since torch's own kernels use those forms on half.
 NOT_IN_PLACE = (
     *("acos", "asin", "cosh", "erfinv", "exp", "expm1", "log", "log10", "log2", "reciprocal", "rsqrt", "sinh", "tan"),
@@ -130,8 +141,9 @@ def install(undo: ExitStack, allow_banned: bool) -> None:
     patch(undo, torch.nn.Module, "cpu", _without_casts)  # moving a half model keeps it half
     for name in COMPOSITES:
         patch(undo, F, name, functools.partial(casting, kind="float"))
-    for name in ("spmm", "dsmm"):  # other names of `mm`, but for sparse matrices, which have no half kernels
-        patch(undo, torch, name, functools.partial(casting, kind="float", final=True))
+    for home, kind, names in UNCAST:
+        for name in names:
+            patch(undo, home, name, functools.partial(casting, kind=kind, final=True))
     for name in ("__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__"):
         patch(undo, Tensor, name, _widening(always=name == "__ipow__"))
     for name in () if allow_banned else NOT_IN_PLACE:

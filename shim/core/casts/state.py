@@ -162,7 +162,13 @@ def is_off_by_autocast() -> bool:
     """Whether a `torch.autocast(enabled=False)` of the script's own holds the casts off, outside every model."""
     if _thread.scopes or not _thread.before or any(map(torch.is_autocast_enabled, halves)):
         return False
-    return bool(halves) and not inside_backward()  # where checkpointing restores an earlier setting
+    return bool(halves) and _is_enclosed() and not inside_backward()  # where checkpointing restores a setting
+
+
+def _is_enclosed() -> bool:
+    depth = torch.autocast_increment_nesting()
+    torch.autocast_decrement_nesting()
+    return depth > 1
 
 
 @uncompiled
@@ -173,11 +179,8 @@ def for_model(half: torch.dtype) -> AbstractContextManager[None]:
     weight cache, so that a loop over one weight keeps one half copy for backward and not one a turn.
     """
     compiling = torch.compiler.is_compiling()
-    if compiling:  # autocast's depth can't be read here
-        enclosed = len(_thread.scopes) + len(_thread.before) > 0
-    else:
-        enclosed = torch.autocast_increment_nesting() > 1
-        torch.autocast_decrement_nesting()
+    # Autocast's depth can't be read while compiling.
+    enclosed = len(_thread.scopes) + len(_thread.before) > 0 if compiling else _is_enclosed()
     setting = [
         (device, enabled, half if dtype == halves[device] else dtype) if enclosed else (device, True, half)
         for device, enabled, dtype in current()

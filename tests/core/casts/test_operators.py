@@ -37,11 +37,11 @@ a.scatter(0, t[None], b); a.masked_scatter(t > 1, b); a.index_add(0, t, b); a.in
 UNCAST = """
 F.affine_grid(a[None, :2, :3], (1, 1, 9, 9), align_corners=False); torch.cov(a); torch.corrcoef(a)
 torch.linalg.pinv(a[:2]); torch.pinverse(a[:2]); torch.linalg.matrix_power(a, 3); a.matrix_power(2)
-torch.linalg.multi_dot([a, b, a]); torch.linalg.vecdot(a, b)
+torch.linalg.multi_dot([a, b, a]); torch.linalg.vecdot(a, b); torch.tensordot(a, b, 1); a.cov(); a[:2].pinverse()
 """
 SPARSE = """
 torch.sparse.mm(b.to_sparse(), a); torch.sparse.addmm(b, b.to_sparse(), a); torch.spmm(b.to_sparse(), a)
-torch.dsmm(b.to_sparse(), a)
+torch.dsmm(b.to_sparse(), a); torch.pinverse(a[:2]); torch.linalg.matrix_power(a[:1, :1], -1)
 """
 IN_PLACE = """
 a.addmm_(b, b); a[0].addmv_(b, b[0]); a.addr_(b[0], b[0]); a.addbmm_(b[None], b[None]); a.atan2_(b); a.div_(b)
@@ -82,7 +82,16 @@ def test_operations_that_apex_never_cast_have_no_half_product_inside(on, single)
     assert_rule(UNCAST, single, single.t().contiguous(), torch.float32)
 
 
-def test_sparse_products_run_in_float32(on, half, single):
+@pytest.mark.parametrize("expression", expressions(UNCAST))
+def test_those_operations_stay_float32_under_a_transform(on, single, expression):
+    def total(a):
+        return evaluate(expression, a, single).square().sum()
+
+    leaf = single.clone().requires_grad_()
+    torch.testing.assert_close(torch.func.grad(total)(single), torch.autograd.grad(total(leaf), leaf)[0])
+
+
+def test_sparse_products_and_inverses_run_in_float32(on, half, single):
     assert_rule(SPARSE, half, single, torch.float32)
 
 

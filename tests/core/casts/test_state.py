@@ -148,3 +148,10 @@ def test_float32_that_was_asked_for_gets_no_warning(device, single, reentrant):
         output = checkpoint(inner, single.requires_grad_(), use_reentrant=reentrant)
     output.sum().backward()
     assert output.dtype == torch.float32
+
+
+def test_a_model_initialized_in_inference_mode_casts_without_a_warning(device, single):
+    model = nn.Linear(4, 4).to(device)
+    with torch.inference_mode():
+        amp.initialize(model, opt_level="O1", verbosity=0)
+    assert model(single).dtype == torch.float16

@@ -1,5 +1,7 @@
 """Fixtures and hardware marks shared by tests/ and matrix/."""
 
+import gc
+
 import pytest
 import torch
 
@@ -21,6 +23,10 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(skip)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk torch and thousands of cases
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

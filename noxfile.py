@@ -46,11 +46,12 @@ class Environment:
             stamp.write_text(digest)
 
     def run(self, *arguments: str | Path, path: Sequence[Path] = ()) -> None:
-        variables = {"PYTHONPATH": os.pathsep.join(map(str, path)) or None}
+        # Installing compiles no bytecode, since most of torch is never imported. So the first import must keep its own.
+        variables = {"PYTHONPATH": os.pathsep.join(map(str, path)) or None, "PYTHONDONTWRITEBYTECODE": None}
         self.session.run(self.python, "-m", *arguments, env=variables)
 
     def install(self, step: str, *arguments: str) -> "Environment":
-        self.once(step, arguments, lambda: self.run("pip", "install", "--quiet", *arguments))
+        self.once(step, arguments, lambda: self.run("pip", "install", "--quiet", "--no-compile", *arguments))
         return self
 
     def with_tools(self) -> "Environment":

@@ -4,6 +4,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 export SHIM_TORCH="${SHIM_TORCH:-torch==2.13.0}"
+export CUDAARCHS="${CUDAARCHS:-75}"  # the oldest generation alone: nothing here runs the GPU's code
 
 python3 -m venv .nox/runner
 .nox/runner/bin/python -m pip install --quiet nox

@@ -61,7 +61,7 @@ def test_between_half_layers(device, kind, level):
     torch.testing.assert_close(model(x).float(), want, rtol=4e-3, atol=4e-3)
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.*:DeprecationWarning")
+@pytest.mark.filterwarnings("ignore:.*torch.jit.* is deprecated")
 @pytest.mark.parametrize(("ours", "theirs"), TWINS)
 @pytest.mark.parametrize("affine", [True, False])
 def test_layers_can_be_scripted(ours, theirs, affine):

@@ -78,7 +78,7 @@ def _map(
     if is_batch and dtype is not None:
         through = batches.cast
         if torch.compiler.is_dynamo_compiling():  # it can't trace that, so spare it the break where possible
-            if hasattr(value, "__dict__") and not changes(value.__dict__.items()):
+            if not hasattr(type(value), "__slots__") and not changes(dict(value.__dict__).items()):
                 return value
             through = torch.compiler.disable(through)
         understood, result = through(value, dtype)

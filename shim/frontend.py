@@ -11,7 +11,7 @@ import torch
 
 from shim import arguments, lists
 from shim._amp_state import Handle, add_private_names
-from shim.core import casts, policy, session, setup
+from shim.core import casts, policy, ranks, session, setup
 from shim.core.models import device_types
 from shim.core.policy import OptionError, Policy
 from shim.core.scaler import Scaling
@@ -96,9 +96,7 @@ def initialize(
 
 
 def _rank() -> int:
-    return (
-        torch.distributed.get_rank() if torch.distributed.is_available() and torch.distributed.is_initialized() else 0
-    )
+    return torch.distributed.get_rank() if ranks.running() else 0
 
 
 def _banner(chosen: Policy) -> str:

@@ -82,9 +82,11 @@ def _map(
                 return value
             through = torch.compiler.disable(through)
         understood, result = through(value, dtype)
+        if result is not None:
+            replaced.append(value)
+            return result
         if understood:
-            replaced += [] if result is None else [value]
-            return value if result is None else result
+            return value
     if dataclasses.is_dataclass(value):
         names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
         return rebuilding.with_attributes(value, changes([(name, getattr(value, name)) for name in names]))

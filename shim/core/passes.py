@@ -97,8 +97,9 @@ def scaled(
         recording.note(binding.optimizer)
         if recording.capturing(binding.roster.device):
             recording.pin(binding, bulk.present_grads(binding.roster.weights + binding.roster.direct))
-    for other in session.current.bindings:
-        other.halves.visited |= other not in bindings
+    others = [other for other in session.current.bindings if other not in bindings]
+    for other in others:
+        other.halves.visited = True
     if is_inert(scaler, bindings) and not any(gradients.phase is Phase.DELAYED for gradients in busy):
         yield loss
         _show(loss, 1.0, bindings, models)
@@ -106,8 +107,7 @@ def scaled(
     for binding in bindings:
         binding.before_pass()
     # This block may add to their half gradients, as a generator's does to its discriminator's. That is no mistake.
-    waiting = [other for other in session.current.bindings if other.halves.awaits_step and other not in bindings]
-    bystanders = [other for other in waiting if other.gradients.phase is not Phase.DELAYED]
+    bystanders = [other for other in others if other.halves.awaits_step and other.gradients.phase is not Phase.DELAYED]
     for other in bystanders:
         other.drop_abandoned_grads()
         other.halves.look(other.roster)
@@ -121,7 +121,7 @@ def scaled(
             if scaler.fixed != 1 and not models:
                 late_is_harmful = not (delay_unscale or bindings[0].policy.masters)
                 watches.enter_context(bindings[0].backwards.over(loss, scaled_loss, late_is_harmful))
-                for other in [other for other in session.current.bindings if other.is_left_out]:
+                for other in [other for other in others if other.is_left_out]:
                     watches.enter_context(other.strays.over(other.roster.direct))
             yield scaled_loss
         _show(loss, scale, bindings, models)

@@ -23,7 +23,7 @@ from shim.torch_private.distributed import may_leave_early, reduced_parameters
 _wrappers: list[weakref.ref[DistributedDataParallel]] = []  # oldest first, which is the same order on every rank
 
 
-def _running() -> bool:
+def running() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
@@ -31,7 +31,7 @@ def _running() -> bool:
 def watch_for_wrappers() -> None:
     """Scripts wrap a model after `initialize`, and never show the wrapper to us."""
     register_module_module_registration_hook(_on_submodule)
-    if _running():
+    if running():
         found = [item for item in gc.get_objects() if issubclass(type(item), DistributedDataParallel)]
         _wrappers.extend(map(weakref.ref, found))
 
@@ -80,11 +80,11 @@ class Ranks:
         self._found_for: tuple[Roster, list[int]] | None = None
 
     def _live(self) -> list[tuple[Link, DistributedDataParallel]]:
-        return [(link, ddp) for link in self._links if (ddp := link.ddp()) is not None] if _running() else []
+        return [(link, ddp) for link in self._links if (ddp := link.ddp()) is not None] if running() else []
 
     def join(self, roster: Roster) -> None:
         """Before a pass: find the wrappers of these parameters, and start from the same masters everywhere."""
-        if not _running() or self._found_for == (roster, bulk.ids(_wrappers)):
+        if not running() or self._found_for == (roster, bulk.ids(_wrappers)):
             return
         first = self._found_for is None
         self._found_for = roster, bulk.ids(_wrappers)

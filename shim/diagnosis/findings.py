@@ -10,6 +10,8 @@ from typing import Literal
 import torch.distributed as dist
 from torch import nn
 
+from shim.core import ranks
+
 Kind = Literal["input", "output", "weights", "loss", "scale", "gradient", "statistics", "underflow"]
 #: What was printed, by kind. Models share it, since a script may build a new one for every batch.
 Printed = defaultdict[Kind, set[tuple[int, str | None]]]
@@ -53,5 +55,5 @@ class Report:
         if new and len(printed) < PRINTS_PER_KIND and (key := (self._architecture, new[0])) not in printed:
             printed.add(key)
             last = " Further findings of this kind are not printed." if len(printed) == PRINTS_PER_KIND else ""
-            rank = f" on rank {dist.get_rank()}" if dist.is_available() and dist.is_initialized() else ""
+            rank = f" on rank {dist.get_rank()}" if ranks.running() else ""
             print(f"amp.diagnose{rank} [{kind}] {message}{last}", flush=True)

@@ -101,14 +101,23 @@ def graph_of(step: Callable[[], object]) -> torch.cuda.CUDAGraph:
 
 
 class Shim(Contender):
-    """With the defaults, an unedited Apex script: a stock optimizer and torch's clipping on `master_params`."""
+    """With the defaults, an unedited Apex script: a stock optimizer and torch's clipping on `master_params`.
+
+    Our kernels then do the clipping too. `foreach` leaves it to torch's own code.
+    """
 
     serial = itertools.count(1)
 
     def __init__(
-        self, workload: Workload, level: str, own_clip: bool = False, fused: bool = False, captured: bool = False
+        self,
+        workload: Workload,
+        level: str,
+        own_clip: bool = False,
+        fused: bool = False,
+        captured: bool = False,
+        foreach: bool | None = None,
     ) -> None:
-        self.level, self.own_clip, self.fused = level, own_clip, fused
+        self.level, self.own_clip, self.fused, self.foreach = level, own_clip, fused, foreach
         super().__init__(workload)
         floor = 1 / next(self.serial)  # optimizers with equal scale settings would share one scaler
         amp.initialize(
@@ -133,7 +142,7 @@ class Shim(Contender):
         if self.own_clip:
             norm = amp.clip_grad_norm_(self.optimizer, MAX_NORM)
         else:
-            norm = clip_grad_norm_(amp.master_params(self.optimizer), MAX_NORM)
+            norm = clip_grad_norm_(amp.master_params(self.optimizer), MAX_NORM, foreach=self.foreach)
         self.optimizer.step()
         return norm
 
@@ -161,6 +170,8 @@ CONTENDERS: dict[str, Callable[[Workload], Contender]] = {
     "torch.amp fused, captured": partial(TorchAmp, fused=True, captured=True),
     "shim O1": partial(Shim, level="O1"),
     "shim O2": partial(Shim, level="O2"),
+    "shim O1, foreach clip": partial(Shim, level="O1", foreach=True),
+    "shim O2, foreach clip": partial(Shim, level="O2", foreach=True),
     "shim O2, own clip": partial(Shim, level="O2", own_clip=True),
     "shim O2, own clip, Fused*": partial(Shim, level="O2", own_clip=True, fused=True),
     "shim O2, captured": partial(Shim, level="O2", own_clip=True, captured=True),

@@ -15,6 +15,8 @@ from .workloads import MAX_NORM, TITLES, Workload
 
 PEERS = ("torch.amp stock", "torch.amp fused")
 UNEDITED = ("shim O1", "shim O2")
+OWN_CLIP = ("shim O2, own clip", "shim O2, own clip, Fused*")
+FOREACH_CLIP = ("shim O1, foreach clip", "shim O2, foreach clip")
 ACCUMULATING = ", two passes"
 
 
@@ -65,7 +67,7 @@ def race(
 
 
 def span(name: str, settings: Settings) -> dict[str, Row]:
-    names = (*PEERS, *UNEDITED, "shim O2, own clip", "shim O2, own clip, Fused*")
+    names = (*PEERS, *UNEDITED, *OWN_CLIP, *FOREACH_CLIP)
     repeats = settings.repeats or {"tensors": 5, "darts": 15}.get(name, 21)
     return race(workloads.stand_in(name, settings.device, settings.tiny), names, time_span, 2, repeats)
 

@@ -65,7 +65,7 @@ else()
   set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
 endif()
 
-pybind11_add_module(_shim_kernels NO_EXTRAS module.cpp tensor.cpp ${kernels})
+pybind11_add_module(_shim_kernels NO_EXTRAS module.cpp lists.cpp tensor.cpp ${kernels})
 set_target_properties(_shim_kernels PROPERTIES CXX_STANDARD 17 CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static)
 target_include_directories(_shim_kernels PRIVATE . "${CMAKE_CURRENT_BINARY_DIR}/include")
 set_source_files_properties(module.cpp PROPERTIES COMPILE_DEFINITIONS

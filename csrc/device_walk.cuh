@@ -28,23 +28,23 @@ struct Table {
   Entry entry[kCapacity];
 };
 
-// Packets [begin, end) of a chunk. A warp's threads take neighbouring packets, so that their accesses coalesce.
-template <class R, int Width>
+// One thread's packets of a chunk: every `Step`-th of [begin, end).
+template <class R, int Width, int Step>
 __device__ __forceinline__ void sweep(const R& rule, char* const* data, const Dtype* dtype, int begin, int end,
                                       Findings& found) {
   constexpr int kUnroll = R::kColumns <= 3 ? 4 : 1;  // enough bytes in flight to cover the memory's latency
 #pragma unroll 1
-  for (int first = begin + threadIdx.x; first < end; first += kUnroll * kThreads) {
+  for (int first = begin; first < end; first += kUnroll * Step) {
     uint4 raw[kUnroll][R::kColumns] = {};
 #pragma unroll
     for (int u = 0; u < kUnroll; ++u)
 #pragma unroll
       for (int c = 0; c < R::kColumns; ++c)
-        if ((R::access(c) & kIn) && first + u * kThreads < end)
-          raw[u][c] = fetch<Width>(data[c], dtype[c], first + u * kThreads);
+        if ((R::access(c) & kIn) && first + u * Step < end)
+          raw[u][c] = fetch<Width>(data[c], dtype[c], first + u * Step);
 #pragma unroll
     for (int u = 0; u < kUnroll; ++u) {
-      if (first + u * kThreads >= end) break;
+      if (first + u * Step >= end) break;
       float out[R::kColumns][4] = {};
 #pragma unroll
       for (int lane = 0; lane < Width; ++lane) {
@@ -57,7 +57,7 @@ __device__ __forceinline__ void sweep(const R& rule, char* const* data, const Dt
       }
 #pragma unroll
       for (int c = 0; c < R::kColumns; ++c)
-        if (R::access(c) & kOut) store<Width>(data[c], dtype[c], first + u * kThreads, out[c]);
+        if (R::access(c) & kOut) store<Width>(data[c], dtype[c], first + u * Step, out[c]);
     }
   }
 }
@@ -93,9 +93,15 @@ __global__ __launch_bounds__(kThreads, 4) void walk_chunks(const __grid_constant
   }
 
   Findings found;
-  const int packets = aligned ? size / 4 : 0;
-  sweep<R, 4>(rule, data, dtype, 0, packets, found);
-  sweep<R, 1>(rule, data, dtype, 4 * packets, size, found);
+  // A warp's threads take neighbouring packets, so that their accesses coalesce.
+  const int packets = aligned || (R::kSums > 0 && shared.partials) ? size / 4 : 0;
+  if (aligned) {
+    sweep<R, 4, kThreads>(rule, data, dtype, threadIdx.x, packets, found);
+  } else {  // the same order of additions, or ranks that hold a gradient at different addresses could clip it apart
+    for (int packet = threadIdx.x; packet < packets; packet += kThreads)
+      sweep<R, 1, 1>(rule, data, dtype, 4 * packet, 4 * packet + 4, found);
+  }
+  sweep<R, 1, kThreads>(rule, data, dtype, 4 * packets + threadIdx.x, size, found);
   if (found.non_finite && shared.flag) *shared.flag = 1;
   if (!shared.partials) return;
 #pragma unroll
@@ -149,7 +155,7 @@ void walk(const Job& job) {
   using Short = Table<R::kColumns, kShortTable>;
   using Long = Table<R::kColumns, kLongTable>;
   const DeviceGuard guard(job.place.device);
-  for (size_t row = 0; row < job.rows.size();)
+  for (size_t row = job.done; row < job.rows.size();)
     row += job.rows.size() - row <= Short::kCapacity ? launch<R, Short>(job, row) : launch<R, Long>(job, row);
 }
 

@@ -52,7 +52,7 @@ void walk(const Job& job) {
   const Shared& shared = job.shared;
   if (shared.skip && *shared.skip) return;
   float tile[R::kColumns][kTile] = {};
-  for (size_t r = 0; r < job.rows.size(); ++r) {
+  for (size_t r = job.done; r < job.rows.size(); ++r) {
     const Row& row = job.rows[r];
     double sums[2] = {0, 0};
     const R rule = make_rule<R>(shared, row.data, pack_dtypes(row), r);

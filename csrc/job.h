@@ -52,6 +52,7 @@ struct Shared {
 struct Job {
   Place place;
   std::vector<Row> rows;
+  size_t done;  // rows that an earlier run has had
   Shared shared;
 };
 

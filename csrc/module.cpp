@@ -1,6 +1,7 @@
 // The Python binding. Everything is checked here, before any kernel runs.
 #include <algorithm>
 
+#include "lists.h"
 #include "scalars.h"
 #include "tensor.h"
 
@@ -8,6 +9,9 @@ namespace py = pybind11;
 
 namespace shim {
 namespace {
+
+// Once this many chunks are ready they are launched, so that the GPU works while the host reads the other rows.
+constexpr int64_t kFirstLaunch = 4096;
 
 const Operation& find(const std::string& name) {
   for (const Operation& operation : operations())
@@ -21,6 +25,7 @@ bool read_row(const Operation& operation, const std::vector<py::object>& columns
   bool usable = true;
   for (size_t c = 0; c < columns.size(); ++c) {
     const unsigned access = operation.columns[c];
+    if (!columns[c].is_none()) look_ahead(columns[c], index);
     const py::handle tensor = columns[c].is_none() ? Py_None : PyTuple_GET_ITEM(columns[c].ptr(), index);
     if (tensor.is_none() && (access & kOptional)) continue;
     const auto flat = flatten(tensor);
@@ -41,20 +46,31 @@ T* optional_pointer(py::handle tensor, const char* name, int64_t size, Place pla
   return tensor.is_none() ? nullptr : pointer<T>(tensor, name, size, place);
 }
 
+// The lists as tuples, which keep their tensors alive and their length fixed.
+std::vector<py::object> checked_columns(const Operation& operation, py::sequence lists) {
+  if (lists.size() != operation.columns.size())
+    throw py::value_error(operation.name + " takes " + std::to_string(operation.columns.size()) + " lists of tensors");
+  std::vector<py::object> columns;
+  for (size_t c = 0; c < operation.columns.size(); ++c) {
+    const bool optional = operation.columns[c] & kOptional;
+    const py::object list = lists[c];
+    columns.push_back(optional && list.is_none() ? list : py::tuple(list));
+    if (columns[c].is_none()) continue;
+    if (py::len(columns[c]) != py::len(columns[0]))
+      throw py::value_error(operation.name + ": the lists of tensors must have one length");
+    for (py::handle tensor : py::tuple(columns[c]))
+      if (!optional || !tensor.is_none()) check_type(tensor);
+  }
+  return columns;
+}
+
 py::tuple apply(const std::string& name, int device, py::sequence lists, py::object settings, py::object skip,
                 py::object flag, py::object factor, py::object per_row, py::object allocate) {
   const Operation& operation = find(name);
-  if (lists.size() != operation.columns.size())
-    throw py::value_error(name + " takes " + std::to_string(operation.columns.size()) + " lists of tensors");
-  std::vector<py::object> columns;  // tuples, which keep their tensors alive and their length fixed
-  for (size_t c = 0; c < operation.columns.size(); ++c) {
-    const py::object list = lists[c];
-    columns.push_back(c > 0 && list.is_none() ? list : py::tuple(list));
-    if (!list.is_none() && py::len(columns[c]) != py::len(columns[0]))
-      throw py::value_error(name + ": the lists of tensors must have one length");
-  }
+  const std::vector<py::object> columns = checked_columns(operation, lists);
+  const int64_t rows = py::len(columns[0]);
 
-  Job job{{device, nullptr}, std::vector<Row>(py::len(columns[0])), {}};
+  Job job{{device, nullptr}, {}, 0, {}};
   Shared& shared = job.shared;
   if (py::isinstance<py::tuple>(settings) || py::isinstance<py::list>(settings)) {
     const py::tuple values(settings);
@@ -64,24 +80,32 @@ py::tuple apply(const std::string& name, int device, py::sequence lists, py::obj
   } else {
     shared.device_settings = pointer<float>(settings, "settings", operation.settings, job.place);
   }
-
-  py::list left_out;
-  int64_t chunks = 0;
-  for (size_t i = 0; i < job.rows.size(); ++i) {
-    if (!read_row(operation, columns, i, device, job.rows[i])) {
-      job.rows[i] = Row{};  // stays in place, empty, so that row numbers still index per_row and the sums
-      left_out.append(i);
-    }
-    chunks += chunks_in(job.rows[i].size);
-  }
-  const int64_t rows = job.rows.size();
   shared.skip = optional_pointer<int32_t>(skip, "skip", 1, job.place);
   shared.flag = optional_pointer<int32_t>(flag, "flag", 1, job.place);
   shared.factor = optional_pointer<float>(factor, "factor", 1, job.place);
   if (operation.per_row) shared.per_row = pointer<float>(per_row, "per_row", rows * operation.per_row, job.place);
+  const auto run = [&] {
+    job.place = place_of(device);
+    operation.run(job);
+    job.done = job.rows.size();
+  };
+
+  const bool adds_up = operation.sums && !allocate.is_none();  // which needs to know all the rows first
+  py::list left_out;
+  int64_t chunks = 0, next_launch = kFirstLaunch;
+  job.rows.reserve(rows);
+  for (int64_t i = 0; i < rows; ++i) {
+    Row& row = job.rows.emplace_back();
+    if (!read_row(operation, columns, i, device, row)) {
+      row = Row{};  // stays in place, empty, so that row numbers still index per_row and the sums
+      left_out.append(i);
+    }
+    chunks += chunks_in(row.size);
+    if (!adds_up && chunks >= next_launch) run(), next_launch = 4 * chunks;
+  }
 
   py::object sums = py::none(), partials;
-  if (operation.sums && !allocate.is_none()) {
+  if (adds_up) {
     sums = allocate(rows * operation.sums);
     shared.sums = pointer<float>(sums, "sums", rows * operation.sums, job.place);
     if (device >= 0) {
@@ -89,10 +113,7 @@ py::tuple apply(const std::string& name, int device, py::sequence lists, py::obj
       shared.partials = pointer<float>(partials, "partials", chunks * operation.sums, job.place);
     }
   }
-  if (chunks || (rows && shared.sums)) {  // either proves that the device exists
-    job.place = place_of(device);
-    operation.run(job);
-  }
+  if (chunks || (rows && shared.sums)) run();  // either proves that the device exists
   return py::make_tuple(left_out, sums);
 }
 
@@ -126,7 +147,7 @@ void bind_clip_factor(py::object squares, float max_norm, py::object norm, py::o
 
 PYBIND11_MODULE(_shim_kernels, m) {
   m.doc() = "shim's multi-tensor kernels. Use them through shim.kernels.";
-  m.attr("interface") = 1;  // shim/kernels/backend.py has the same number
+  m.attr("interface") = 2;  // shim/kernels/backend.py has the same number
   m.attr("cuda_version") = SHIM_CUDA_VERSION;
   m.attr("architectures") = SHIM_ARCHITECTURES;
   m.def("attach", shim::attach);
@@ -135,4 +156,8 @@ PYBIND11_MODULE(_shim_kernels, m) {
   m.def("update_scale", shim::bind_update_scale);
   m.def("finish_step", shim::bind_finish_step);
   m.def("clip_factor", shim::bind_clip_factor);
+  m.def("gather", shim::gather);
+  m.def("same", shim::same);
+  m.def("count_none", shim::count_none);
+  m.def("looks_ahead", shim::looks_ahead);
 }

@@ -2,6 +2,8 @@
 
 #include <dlpack.h>
 
+#include <algorithm>
+#include <array>
 #include <utility>
 
 namespace py = pybind11;
@@ -12,15 +14,41 @@ namespace {
 const DLPackExchangeAPI* api = nullptr;
 PyTypeObject* tensor_class = nullptr;
 PyObject* no_dispatch = nullptr;
+int impl_word = -1;  // which word after a tensor's Python header points to its TensorImpl
+
+// The place differs between versions of torch, so it is looked for.
+int find_impl_word(py::handle probe) {
+  const py::object address = py::getattr(probe, "_cdata", py::none());
+  const auto* words = reinterpret_cast<const uintptr_t*>(probe.ptr() + 1);
+  for (int word = 0; word < 2 && py::isinstance<py::int_>(address); ++word)
+    if (words[word] == address.cast<uintptr_t>()) return word;
+  return -1;
+}
+
+const void* const* impl_at(py::handle tuple, size_t index) {
+  if (impl_word < 0 || index >= size_t(PyTuple_GET_SIZE(tuple.ptr()))) return nullptr;
+  PyObject* item = PyTuple_GET_ITEM(tuple.ptr(), index);
+  if (!PyObject_TypeCheck(item, tensor_class)) return nullptr;
+  return reinterpret_cast<const void* const* const*>(item + 1)[impl_word];
+}
+
+// Only a hint to the processor: no address can fault, or change a result.
+inline void prefetch([[maybe_unused]] const void* address) {
+#ifdef __GNUC__
+  if (address) __builtin_prefetch(address);
+#endif
+}
 
 // Subclasses with their own __torch_dispatch__ (fake tensors, wrappers) have no memory behind their pointer.
 bool has_own_memory(PyTypeObject* type) {
-  static PyTypeObject* accepted = nullptr;  // the latest subclass, since a list is mostly of one
-  if (type == tensor_class || type == accepted) return true;
+  // The latest subclasses that passed. A row mixes several: a master, and the Parameter that it stands for.
+  static std::array<PyTypeObject*, 8> accepted{};
+  static size_t oldest = 0;
+  if (type == tensor_class || std::find(accepted.begin(), accepted.end(), type) != accepted.end()) return true;
   const py::handle subclass(reinterpret_cast<PyObject*>(type));
   if (subclass.attr("__torch_dispatch__").ptr() != no_dispatch) return false;
   Py_INCREF(type);  // or another class could take its address
-  Py_XDECREF(std::exchange(accepted, type));
+  Py_XDECREF(std::exchange(accepted[oldest++ % accepted.size()], type));
   return true;
 }
 
@@ -58,15 +86,29 @@ void attach(py::handle tensor_type) {
   // These references last as long as the process.
   tensor_class = reinterpret_cast<PyTypeObject*>(tensor_type.inc_ref().ptr());
   no_dispatch = py::object(tensor_type.attr("__torch_dispatch__")).release().ptr();
+  impl_word = find_impl_word(tensor_type());
   api = found;
 }
 
-std::optional<Flat> flatten(py::handle tensor) {
+bool looks_ahead() { return impl_word >= 0; }
+
+void look_ahead(py::handle tuple, size_t index) {
+  if (const auto* impl = impl_at(tuple, index + 4))
+    for (int word = 0; word < 24; word += 7) prefetch(impl + word);
+  // After its reference counts, a TensorImpl starts with pointers to the storage, the gradient and the version.
+  if (const auto* impl = impl_at(tuple, index + 2))
+    for (int word = 2; word < 6; ++word) prefetch(impl[word]);
+}
+
+void check_type(py::handle tensor) {
   if (!api) throw std::runtime_error("call attach(torch.Tensor) first");
-  PyTypeObject* type = Py_TYPE(tensor.ptr());
-  if (!PyType_IsSubtype(type, tensor_class))
-    throw py::type_error(std::string("expected a tensor, but got ") + type->tp_name);
-  if (!has_own_memory(type)) return {};
+  if (!PyObject_TypeCheck(tensor.ptr(), tensor_class))
+    throw py::type_error(std::string("expected a tensor, but got ") + Py_TYPE(tensor.ptr())->tp_name);
+}
+
+std::optional<Flat> flatten(py::handle tensor) {
+  check_type(tensor);
+  if (!has_own_memory(Py_TYPE(tensor.ptr()))) return {};
   DLTensor t;
   if (api->dltensor_from_py_object_no_sync(tensor.ptr(), &t) != 0) {
     PyErr_Clear();  // torch has no pointer for it: sparse, meta, or wrapped by functorch

@@ -24,6 +24,16 @@ struct Flat {
 // Finds the exchange API on torch.Tensor. Must come first.
 void attach(pybind11::handle tensor_type);
 
+// Throws TypeError for what is no tensor.
+void check_type(pybind11::handle tensor);
+
+// For a loop over a tuple that has reached `index`: starts loading what torch will read of the next few tensors.
+// After a backward pass none of that is in the cache, and torch would follow each chain of pointers one miss at a time.
+void look_ahead(pybind11::handle tuple, size_t index);
+
+// Whether `attach` has found what `look_ahead` needs.
+bool looks_ahead();
+
 // Nothing for a tensor that is sparse, fake, strided with gaps or overlaps, or of another dtype or device type.
 // Throws TypeError for what is no tensor.
 std::optional<Flat> flatten(pybind11::handle tensor);

@@ -34,7 +34,7 @@ class Handle:
 
     def _deactivate(self) -> None:
         if self._enabled:
-            casts.disable()
+            session.restore_torch()
 
     def _disable_casts(self) -> contextlib.AbstractContextManager[None]:
         return casts.suspended()

@@ -130,5 +130,5 @@ def init(
 
 
 def fuse_stock_optimizers(enabled: bool = True) -> None:
-    """Choose whether initialized torch.optim.SGD, Adam and AdamW step through shim's kernels (the default)."""
+    """Choose whether shim's kernels do the work of torch's SGD, Adam, AdamW and `clip_grad_norm_` (the default)."""
     session.current.fuse_stock = policy.switch("enabled", enabled)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from shim import arguments
-from shim.core import attach, clipping, passes, session, setup
+from shim.core import attach, clipping, passes, session, setup, stock_clipping
 from shim.core.capture import CapturedStep
 from shim.core.policy import OptionError
 from shim.kernels.settings import Slot
@@ -60,6 +60,8 @@ def scale_loss(
     scaler, models = arguments.scaler(bindings, loss_id), arguments.models(model, "model")
     if not bindings and not models:
         raise OptionError("amp.scale_loss got no optimizer and no model, so nothing would be unscaled. Pass either.")
+    if any(binding.fuses_stock for binding in bindings):
+        stock_clipping.install(master_params)
     with passes.scaled(loss, scaler, bindings, models, delay_unscale, delay_overflow_check) as scaled:
         yield scaled
 
@@ -90,7 +92,7 @@ def master_params(optimizer: Any) -> Iterator[Tensor]:
 def clip_grad_norm_(
     optimizer: Any, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
 ) -> Tensor:
-    """`torch.nn.utils.clip_grad_norm_(amp.master_params(optimizer), ...)`, much faster. Returns the total norm.
+    """`torch.nn.utils.clip_grad_norm_(amp.master_params(optimizer), ...)`, on shim's kernels. Returns the total norm.
 
     Several optimizers are clipped as one. Only the 2-norm without `error_if_nonfinite` takes the fast path.
     """

@@ -61,6 +61,11 @@ class Binding:
     def optimizer(self) -> Any:
         return self._optimizer()
 
+    @property
+    def fuses_stock(self) -> bool:
+        """Whether our kernels may stand in for torch's own. O0 is the baseline, and stays PyTorch's to the last bit."""
+        return session.current.fuse_stock and self.policy.level != "O0"
+
     def _enrol(self, earlier: Roster | None) -> None:
         if earlier is not None:
             self.master_grads.reveal()
@@ -69,7 +74,7 @@ class Binding:
         self.halves.visited = True
         self.master_grads = MasterGrads(self.roster.masters)
         self.adopt_state()
-        mine = set(bulk.ids(self.roster.masters + self.roster.direct))
+        mine = self.roster.ids
         for other in session.current.bindings - {self}:
             if common := [p for p in other.roster.masters + other.roster.direct if id(p) in mine]:
                 self._overlaps[other] = other._overlaps[self] = common

@@ -5,18 +5,15 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterable, Sequence
 from itertools import compress, repeat
-from operator import attrgetter, is_, is_not
+from operator import is_not
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shim.torch_private.tensors import version, zero_all
-
-grad_of = attrgetter("grad")
-dtype_of = attrgetter("dtype")
-layout_of = attrgetter("layout")
-requires_grad = attrgetter("requires_grad")
+from shim.kernels.lists import count_none, gather
+from shim.kernels.lists import same as same
+from shim.torch_private.tensors import VERSION, zero_all
 
 
 def exhaust(calls: Iterable[Any]) -> None:
@@ -24,7 +21,15 @@ def exhaust(calls: Iterable[Any]) -> None:
 
 
 def grads(params: Iterable[Tensor]) -> list[Any]:
-    return list(map(grad_of, params))
+    return gather(params, "grad")
+
+
+def dtypes(tensors: Iterable[Tensor]) -> set[torch.dtype]:
+    return set(gather(tensors, "dtype"))
+
+
+def requiring_grad(tensors: Iterable[Tensor]) -> list[bool]:
+    return gather(tensors, "requires_grad")
 
 
 def set_grads(params: Iterable[Tensor], values: Iterable[Tensor | None]) -> None:
@@ -40,24 +45,20 @@ def ids(objects: Iterable[Any]) -> list[int]:
     return list(map(id, objects))
 
 
-def same(first: Sequence[Any], second: Sequence[Any]) -> bool:
-    """Whether two lists hold the very same objects."""
-    return len(first) == len(second) and all(map(is_, first, second))
-
-
 def versions(tensors: Iterable[Tensor]) -> list[int]:
-    return list(map(version, tensors))
+    return gather(tensors, VERSION)
 
 
-def any_present(values: Iterable[Any]) -> bool:
-    return any(map(is_not, values, repeat(None)))
+def any_present(values: Sequence[Any]) -> bool:
+    return count_none(values) < len(values)
 
 
 def where_present(values: list[Any], *others: list[Any]) -> Sequence[list[Any]]:
     """The parallel lists, without the rows whose `values` entry is None."""
-    mask = list(map(is_not, values, repeat(None)))
-    if all(mask):
+    absent = count_none(values)
+    if not absent:
         return values, *others
+    mask = list(map(is_not, values, repeat(None))) if absent < len(values) else []
     return [list(compress(column, mask)) for column in (values, *others)]
 
 
@@ -68,10 +69,10 @@ def present_grads(params: Iterable[Tensor]) -> list[Tensor]:
 def zero_grads(params: Iterable[Tensor]) -> None:
     """As `zero_grad(set_to_none=False)`."""
     present = present_grads(params)
-    for grad in filter(requires_grad, present):
+    for grad in compress(present, requiring_grad(present)):
         grad.detach_() if grad.grad_fn else grad.requires_grad_(False)
     zero_all(present)
 
 
 def all_dense(tensors: Iterable[Tensor]) -> bool:
-    return set(map(layout_of, tensors)) <= {torch.strided}
+    return set(gather(tensors, "layout")) <= {torch.strided}

@@ -32,7 +32,7 @@ def _memory(optimizer: Any) -> list[Tensor]:
 def _fingerprint(optimizer: Any) -> list[Any]:
     """What any graph has baked in: addresses, and the choices that were made."""
     memory = _memory(optimizer)
-    marks: list[Any] = [list(map(Tensor.data_ptr, memory)), list(map(bulk.requires_grad, memory))]
+    marks: list[Any] = [list(map(Tensor.data_ptr, memory)), bulk.requiring_grad(memory)]
     for group in optimizer.param_groups:
         marks.append(
             [id(group), *(isinstance(value := group.get(name), Tensor) or bool(value) for name in _STRUCTURAL)]

@@ -23,18 +23,28 @@ def clip_norm(
     if not bindings or norm_type != 2 or error_if_nonfinite:
         params = {id(p): p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
         return torch.nn.utils.clip_grad_norm_(list(params.values()), max_norm, norm_type, error_if_nonfinite)
+    return clip(bindings, visible_grads(bindings), max_norm)
 
-    deferred, squares, rest = [], [], []
+
+def visible_grads(bindings: Sequence[Binding]) -> list[Tensor]:
+    """The gradients whose norms are not known: the script could have changed them since they were unscaled."""
+    params = []
     for binding in bindings:
         if binding.master_grads.norms is None:
             binding.master_grads.reveal()
-            rest += binding.roster.masters
-        else:
+            params += binding.roster.masters
+        params += binding.roster.direct
+    return bulk.present_grads(params if len(bindings) == 1 else {id(p): p for p in params}.values())
+
+
+def clip(bindings: Sequence[Binding], grads: list[Tensor], max_norm: float) -> Tensor:
+    """Clip by the 2-norm. `grads` are the bindings' `visible_grads`."""
+    deferred, squares = [], []
+    for binding in bindings:
+        binding.master_grads.worth_hiding = True
+        if binding.master_grads.norms is not None:
             deferred.append(binding.master_grads)
             squares.append(binding.master_grads.norms)
-        binding.master_grads.worth_hiding = True
-        rest += binding.roster.direct
-    grads = bulk.present_grads(rest if len(bindings) == 1 else {id(p): p for p in rest}.values())
     sparse = [] if bulk.all_dense(grads) else [grad for grad in grads if grad.is_sparse]
     dense = [grad for grad in grads if not grad.is_sparse] if sparse else grads
     if grads:
@@ -43,7 +53,8 @@ def clip_norm(
         return torch.tensor(0.0)
 
     norm, factor = kernels.clip_factor(squares, max_norm)
-    kernels.multiply(dense, factor)
+    if dense:
+        kernels.multiply(dense, factor)
     for grad in sparse:
         grad.mul_(factor.to(grad.device))
     for master_grads in deferred:

@@ -46,7 +46,7 @@ def _on_submodule(parent: nn.Module, name: str, child: nn.Module | None) -> None
 
 def _coalesced(tensors: list[Tensor], collective: Callable[[Tensor], object]) -> None:
     """Run one in-place collective over all the tensors."""
-    dtype = functools.reduce(torch.promote_types, set(map(bulk.dtype_of, tensors)), torch.float32)
+    dtype = functools.reduce(torch.promote_types, bulk.dtypes(tensors), torch.float32)
     flat = torch.cat([tensor.detach().to(tensors[0].device, dtype).reshape(-1) for tensor in tensors])
     collective(flat)
     for tensor, part in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):

@@ -42,15 +42,15 @@ class Roster:
         self.masters: list[Tensor] = []
         self.weights: list[Tensor] = []
         self.direct: list[Tensor] = []
-        seen: set[int] = set()
+        self.ids: set[int] = set()  #: of the masters and the direct parameters
         for group in groups:
             if with_masters:
                 group["params"][:] = map(masters.for_optimizer, group["params"])
             mastered, weights, direct = [], [], []
             for param in group["params"]:
-                if id(param) in seen:
+                if id(param) in self.ids:
                     continue
-                seen.add(id(param))
+                self.ids.add(id(param))
                 if (weight := _weight_of(param)) is None:
                     direct.append(param)
                 else:
@@ -61,14 +61,14 @@ class Roster:
             self.weights += weights
             self.direct += direct
         self._params = [list(group["params"]) for group in groups]
-        self.has_repeats = len(seen) != sum(map(len, self._params))
+        self.has_repeats = len(self.ids) != sum(map(len, self._params))
         self._with_masters = with_masters
         self._signs = self._read_signs()
         #: The weights as last seen, kept until the first pass so that edits through `.data` can be placed.
         self._snapshot: list[Tensor] | None = None
 
     def matches(self, groups: list[dict[str, Any]]) -> bool:
-        if self._with_masters and not set(map(bulk.dtype_of, self.direct)).isdisjoint(HALVES):
+        if self._with_masters and not bulk.dtypes(self.direct).isdisjoint(HALVES):
             return False
         return len(groups) == len(self._params) and all(map(bulk.same, map(itemgetter("params"), groups), self._params))
 
@@ -77,8 +77,8 @@ class Roster:
         return next((tensor.device for tensor in chain(self.weights, self.direct)), torch.device("cpu"))
 
     def _read_signs(self) -> Signs:
-        addresses = list(map(Tensor.data_ptr, self.weights))
-        return Signs(bulk.versions(self.weights), addresses, list(map(bulk.requires_grad, self.weights)))
+        weights = self.weights
+        return Signs(bulk.versions(weights), list(map(Tensor.data_ptr, weights)), bulk.requiring_grad(weights))
 
     def inherit(self, earlier: Roster | None, started: bool) -> None:
         """Bring up to date the masters that an `earlier` picture of this optimizer did not have."""
@@ -101,7 +101,7 @@ class Roster:
         return not all(masters.is_alike(weight, master) for weight, master in pairs)
 
     def note_freezing(self) -> None:
-        trainable = list(map(bulk.requires_grad, self.weights))
+        trainable = bulk.requiring_grad(self.weights)
         if trainable != self._signs.trainable:
             bulk.exhaust(map(Tensor.requires_grad_, self.masters, trainable))
             self._signs = self._signs._replace(trainable=trainable)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +30,8 @@ class Session:
     lenient: bool = False
     allow_half_models: bool = False
     fuse_stock: bool = field(default_factory=lambda: os.environ.get("SHIM_FUSE_STOCK") != "0")
+    #: Takes our kernels out of torch's `clip_grad_norm_` again. None while they are not in it.
+    clipping_patch: ExitStack | None = None
     bindings: weakref.WeakSet[Binding] = field(default_factory=weakref.WeakSet)
     #: Optimizers that were initialized with `enabled=False`.
     bypassed: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)
@@ -41,7 +44,15 @@ class Session:
 current = Session()
 
 
+def restore_torch() -> None:
+    """Turn the casts off, and put torch's functions back as they were."""
+    casts.disable()
+    if current.clipping_patch is not None:
+        current.clipping_patch.close()
+        current.clipping_patch = None
+
+
 def reset() -> None:
     """Go back to how things were before the first `initialize`."""
-    casts.disable()
+    restore_torch()
     vars(current).update(vars(Session()))

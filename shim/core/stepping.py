@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from shim.core import bulk, casts, ledger, recording, session, stock
+from shim.core import casts, ledger, recording, stock
 from shim.core.binding import Binding
 from shim.core.fused import FusedOptimizer
 from shim.core.updates import Step
@@ -59,8 +59,7 @@ def _is_fusable(binding: Binding, caller: Any) -> bool:
         return False
     if isinstance(caller, FusedOptimizer):
         return inspect.unwrap(type(caller).step) is inspect.unwrap(FusedOptimizer.step)
-    # O0 is the baseline that other levels are compared with, so it stays PyTorch's to the last bit.
-    return type(caller) in stock.CLASSES and session.current.fuse_stock and binding.policy.level != "O0"
+    return type(caller) in stock.CLASSES and binding.fuses_stock
 
 
 def _prepare(binding: Binding) -> None:
@@ -151,7 +150,7 @@ def _checkpoint(binding: Binding) -> Callable[[], None] | None:
     searches = isinstance(optimizer, torch.optim.LBFGS)
     if not searches and not binding.wrappers and type(optimizer).__module__.startswith("torch.optim"):
         return None
-    params = [p for p in binding.roster.masters + binding.roster.direct if bulk.requires_grad(p)]
+    params = [p for p in binding.roster.masters + binding.roster.direct if p.requires_grad]
     values = [param.detach().clone() for param in params]
     states = {key: copy.deepcopy(state) for key, state in optimizer.state.items()} if searches else None
 

@@ -22,7 +22,7 @@ def covers(optimizer: Optimizer, step: Step, masters_dense: bool) -> bool:
     return all(
         kernels.is_native(batch.params[0].device)
         and ((masters_dense and batch.copies is not None) or bulk.all_dense(batch.grads))
-        and (batch.copies is not None or set(map(bulk.dtype_of, batch.params)) == {torch.float32})
+        and (batch.copies is not None or bulk.dtypes(batch.params) == {torch.float32})
         for batches in step.batches
         for batch in batches
     )

@@ -14,7 +14,7 @@ from shim.core import bulk
 
 
 def _ordinary(grads: list[Tensor]) -> bool:
-    return bulk.all_dense(grads) and not any(map(bulk.requires_grad, grads))
+    return bulk.all_dense(grads) and not any(bulk.requiring_grad(grads))
 
 
 def _unscaled(grad: Tensor, earlier: Tensor | None, dtype: torch.dtype, scale: Tensor, flag: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-INTERFACE = 1  # csrc/module.cpp has the same number
+INTERFACE = 2  # csrc/module.cpp has the same number
 _CHOICES = ("extension", "plain")
 _REINSTALL = "Reinstall shim with nvcc and a C++17 compiler on PATH"
 

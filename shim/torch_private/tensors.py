@@ -8,8 +8,9 @@ from operator import attrgetter
 import torch
 from torch import Tensor
 
+VERSION = "_version"  #: the attribute that counts a tensor's in-place changes
+
 #: These are C callables, so that `map` over a thousand tensors runs no Python.
-version: Callable[[Tensor], int] = attrgetter("_version")
 use_count: Callable[[Tensor], int] = torch._C.TensorBase._use_count  # type: ignore[attr-defined]
 #: A handle is valid for as long as its storage object lives. The count is of all that share the memory.
 storage_handle: Callable[[torch.UntypedStorage], int] = attrgetter("_cdata")

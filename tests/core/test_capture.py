@@ -2,6 +2,7 @@
 
 import copy
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -46,14 +47,18 @@ def inputs(i, size=16, device="cuda"):
     return x.to(device), torch.tensor(math.inf if i in (0, 6, 7, 15) else 1.0, device=device)
 
 
-def torch_clip(optimizer, max_norm):
-    nn.utils.clip_grad_norm_(amp.master_params(optimizer), max_norm)
+def torch_clip(optimizer, max_norm, foreach=None):
+    nn.utils.clip_grad_norm_(amp.master_params(optimizer), max_norm, foreach=foreach)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", OPTIMIZERS)
 @pytest.mark.parametrize("level", ["O1", "O2"])
-@pytest.mark.parametrize("style", [{}, {"clip": torch_clip, "set_to_none": False}], ids=["ours", "old"])
+@pytest.mark.parametrize(
+    "style",
+    [{}, {"clip": torch_clip}, {"clip": partial(torch_clip, foreach=True), "set_to_none": False}],
+    ids=["ours", "unedited", "old"],
+)
 def test_replays_follow_skips_growth_and_schedules(kind, level, style, capsys):
     outcomes = []
     for enabled in (False, True):

@@ -33,7 +33,11 @@ def backward(params, optimizer, weight=1.0):
 
 
 def torchs(optimizer, *args, **kwargs):
-    return nn.utils.clip_grad_norm_(amp.master_params(optimizer), *args, **kwargs)
+    return nn.utils.clip_grad_norm_(amp.master_params(optimizer), *args, **kwargs, foreach=False)  # not on our kernels
+
+
+def unedited(optimizer, max_norm):
+    return nn.utils.clip_grad_norm_(amp.master_params(optimizer), max_norm)
 
 
 @pytest.mark.parametrize("level", ["O1", "O2"])
@@ -42,7 +46,7 @@ def torchs(optimizer, *args, **kwargs):
 def test_same_norms_and_weights_as_torch(device, level, meddle, script):
     """b: backward, h: backward of half the model, c: clip, C: clip that doesn't bind, m: meddle, z: zero."""
     outcomes = []
-    for clip in (torchs, amp.clip_grad_norm_):
+    for clip in (torchs, amp.clip_grad_norm_, unedited):
         model, optimizer = build(device, level)
         params, masters, norms = list(model.parameters()), list(amp.master_params(optimizer)), []
         for action in ("z" + script + "s") * 2:
@@ -57,7 +61,7 @@ def test_same_norms_and_weights_as_torch(device, level, meddle, script):
             else:
                 optimizer.step()
         outcomes.append((norms, masters))
-    torch.testing.assert_close(outcomes[1], outcomes[0])
+    torch.testing.assert_close(outcomes[1:], [outcomes[0]] * 2)
 
 
 def test_masters_cost_no_pass_unless_they_are_read(device, monkeypatch):
@@ -74,17 +78,21 @@ def test_masters_cost_no_pass_unless_they_are_read(device, monkeypatch):
     assert norm.item() == pytest.approx(0.5, rel=1e-5)
 
 
-def test_reading_the_gradients_changes_no_bit(device):
+@pytest.mark.parametrize("clip", [amp.clip_grad_norm_, unedited])
+def test_reading_the_gradients_changes_no_bit(device, clip):
+    """Only one rank may be logging them."""
     results = []
-    for look in (False, True):
+    for look in ("never", "before", "after"):
         model, optimizer = build(device)
         backward(model.parameters(), optimizer)
-        amp.clip_grad_norm_(optimizer, 0.3)
-        if look:
+        if look == "before":
+            assert next(amp.master_params(optimizer)).grad is not None
+        clip(optimizer, 0.3)
+        if look == "after":
             assert next(amp.master_params(optimizer)).grad is not None
         optimizer.step()
         results.append(model.state_dict())
-    torch.testing.assert_close(*results, rtol=0, atol=0)
+    torch.testing.assert_close(results[1:], [results[0]] * 2, rtol=0, atol=0)
 
 
 def test_several_optimizers_are_clipped_as_one(device):

@@ -141,3 +141,18 @@ def test_tensors_without_flat_float_memory_are_left_out(device, kind):
 def test_mismatched_lists_get_a_clear_error(device, backend, sizes, dtype, error, message):
     with pytest.raises(error, match=message):
         kernels.copy([torch.ones(3, device=device)], [torch.ones(n, dtype=dtype, device=device) for n in sizes])
+
+
+def test_a_call_that_is_launched_in_parts_has_each_row_once(device):
+    """Even a tensor of one element is a chunk, and the first launch comes after 4,096."""
+    counters = torch.arange(20_000.0, device=device)
+    rows = list(counters.unbind())
+    with kernels.use("extension"):
+        with pytest.raises(TypeError, match="expected a tensor"):
+            kernels.count([*rows, "tensor"])
+        kernels.count(rows)
+    assert counters.tolist() == list(range(1, 20_001))
+
+
+def test_the_extension_can_prefetch_this_torchs_tensors():
+    assert chosen.extension.looks_ahead()

@@ -70,6 +70,15 @@ def test_unscale_accumulates_and_measures(make, device, source, target):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_the_extension_finds_the_same_norms_at_any_address_and_in_either_kernel(device, dtype):
+    with kernels.use("extension"):
+        for layout in ("contiguous", "unaligned"):
+            grads, outs = awkward(device, dtype, 0, layout), awkward(device, torch.float32, 1, "contiguous")
+            norms = kernels.unscale(grads, None, outs, scalar(3, device), scalar(0, device, torch.int32), norms=True)
+            assert norms.tolist() == kernels.squared_norms(outs).tolist()
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("poison", [math.inf, -math.inf, math.nan])
 @pytest.mark.parametrize("at", [0, 5, 8191, 8192, 20010])
 def test_unscale_flags_only_this_pass_and_keeps_the_value(device, dtype, poison, at):

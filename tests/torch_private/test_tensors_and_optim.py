@@ -18,7 +18,7 @@ def test_zero_all_and_version():
     tensor = torch.ones(2)
     tensors.zero_all([tensor])
     assert tensor.tolist() == [0, 0]
-    assert tensors.version(tensor) + 1 == tensors.version(tensor.add_(1))
+    assert getattr(tensor, tensors.VERSION) + 1 == getattr(tensor.add_(1), tensors.VERSION)
 
 
 def test_use_counts_see_other_holders():

@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shim.core.casts import state
-from shim.core.casts.replacing import patch
 from shim.core.casts.wrappers import Kind, casting
 from shim.core.policy import HALVES
+from shim.core.replacing import patch
 from shim.torch_private import autocast as private
 
 Function = Callable[..., Any]

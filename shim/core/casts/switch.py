@@ -13,9 +13,9 @@ import torch
 import torch.nn.functional as F
 
 from shim.core.casts import operators, patches, state
-from shim.core.casts.replacing import patch
 from shim.core.casts.wrappers import Kind, casting
 from shim.core.policy import HALVES, OptionError
+from shim.core.replacing import patch
 from shim.torch_private.autocast import uncompiled
 
 _lock = threading.RLock()

@@ -20,7 +20,7 @@ def patch(undo: ExitStack, owner: Any, name: str, wrap: Callable[[Function], Fun
     """Make `owner.name` behave as `wrap` of it, until `undo` closes."""
     original = getattr(owner, name)
     if owner is F and isinstance(original, FunctionType) and not original.__closure__:
-        _replace_body(undo, original, wrap)
+        replace_body(undo, original, wrap)
         return
     stored = inspect.getattr_static(owner, name, None)
     wrapper = wrap(original)
@@ -42,7 +42,7 @@ def _trampoline(*args: Any, _target: Function, **kwargs: Any) -> Any:
     return _target(*args, **kwargs)
 
 
-def _replace_body(undo: ExitStack, fn: FunctionType, wrap: Callable[[Function], Function]) -> None:
+def replace_body(undo: ExitStack, fn: FunctionType, wrap: Callable[[Function], Function]) -> None:
     """Change what `fn` does, and not which object it is.
 
     Pickle, TorchScript, the compiler and tensor subclasses all know these functions by identity, and models keep

@@ -94,10 +94,12 @@ __global__ __launch_bounds__(kThreads, 4) void walk_chunks(const __grid_constant
 
   Findings found;
   // A warp's threads take neighbouring packets, so that their accesses coalesce.
-  const int packets = aligned || (R::kSums > 0 && shared.partials) ? size / 4 : 0;
-  if (aligned) {
-    sweep<R, 4, kThreads>(rule, data, dtype, threadIdx.x, packets, found);
-  } else {  // the same order of additions, or ranks that hold a gradient at different addresses could clip it apart
+  int packets = aligned ? size / 4 : 0;
+  sweep<R, 4, kThreads>(rule, data, dtype, threadIdx.x, packets, found);
+  if (R::kSums > 0 && shared.partials && !aligned) {
+    // The same order of additions, or ranks that hold a gradient at different addresses could clip it apart.
+    packets = size / 4;
+#pragma unroll 1
     for (int packet = threadIdx.x; packet < packets; packet += kThreads)
       sweep<R, 1, 1>(rule, data, dtype, 4 * packet, 4 * packet + 4, found);
   }

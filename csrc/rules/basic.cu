@@ -23,7 +23,7 @@ struct Axpby : Rule<kIn, kIn | kOptional, kOut> {
   }
 };
 
-// A launch of its own, ahead of the update: all of a tensor's blocks must read the same count.
+// A launch apart from the update: all of a tensor's blocks must read the same count.
 struct Count : Rule<kState> {
   SHIM_BOTH Count(Settings, const RowInfo&) {}
   SHIM_BOTH void operator()(float* x, Findings&) const { x[0] += 1; }

@@ -19,7 +19,7 @@ struct Moments {
         share(s.grad_averaging ? s.fade1 : 1), fade2(s.fade2) {
     if (!s.bias_correction) return;
     // 1 - beta^t, in a form that loses no digits to cancellation.
-    const float t = row.counter < 0 ? s.step : row.counter;
+    const float t = fmaxf(row.counter, 0) + s.step;
     unbias1 = -1 / expm1f(t * log1pf(-s.fade1));
     unbias_root2 = 1 / sqrtf(-expm1f(t * log1pf(-s.fade2)));
   }

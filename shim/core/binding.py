@@ -142,6 +142,13 @@ class Binding:
         if not self._overlaps:
             self.master_grads.hide()
 
+    def end_pass(self, scale: Tensor, flag: Tensor) -> None:
+        self.ranks.reduce_earlier(self.gradients)  # the block itself may have turned the all-reduce on
+        has_all = bulk.same(self.gradients.weights, self.roster.weights)
+        halves = self.gradients.close(scale, flag, self.master_grads)
+        self.halves.after_own_pass(self.roster, self.master_grads, halves if has_all else None)
+        self.ranks.after_unscaling()
+
     def copy_down_after_step(self) -> None:
         self.roster.copy_down_after_step(self.master_grads.read(), fused=False)
 

@@ -87,10 +87,11 @@ class Gradients:
         self.phase, self._backup = Phase.DELAYED, None
         self._delayed_versions = bulk.versions(self._scaled())
 
-    def close(self, scale: Tensor, flag: Tensor, master_grads: MasterGrads | None) -> None:
-        """Unscale, and add up."""
-        if master_grads is not None and self.weights:
-            master_grads.accumulate(self.masters, bulk.grads(self.weights), scale, flag)
+    def close(self, scale: Tensor, flag: Tensor, master_grads: MasterGrads | None) -> list[Tensor | None]:
+        """Unscale, and add up. Returns the gradients of `weights`, which stay scaled."""
+        halves = bulk.grads(self.weights)
+        if master_grads is not None and halves:
+            master_grads.accumulate(self.masters, halves, scale, flag)
         self._backup = self._delayed_by = None
         grads = bulk.grads(self.direct)
         fresh, targets, earlier = bulk.where_present(grads, self.direct, self.earlier)
@@ -101,6 +102,7 @@ class Gradients:
                 if grad is None and before is not None:
                     bulk.set_grads([param], [before])
         self._release()
+        return halves
 
     def abandon(self) -> None:
         """The block failed: put everything back as it was on entry."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from itertools import compress
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -69,9 +70,9 @@ class HalfGrads:
             if new := [weights[i] for i in self._touched(halves)]:
                 self._early = _Audit(new, 0.0).conclude()
 
-    def after_own_pass(self, roster: Roster, master_grads: MasterGrads) -> None:
+    def after_own_pass(self, roster: Roster, master_grads: MasterGrads, grads: list[Any] | None) -> None:
         self.awaits_step, self._one_for_all = bool(roster.weights), False
-        self.accept(roster)
+        self.accept(roster, grads)
         if len(self._weights) < len(roster.weights):
             # Where only an earlier pass gave a gradient, leave zeros, so that `model.zero_grad()` shows there too.
             owners = bulk.where_present(master_grads.read(), roster.weights)[1]
@@ -93,10 +94,10 @@ class HalfGrads:
     def forget_pass(self) -> None:
         self.awaits_step, self._missed, self._audit, self._early = False, [], None, None
 
-    def accept(self, roster: Roster) -> None:
-        """Take the half gradients as they are now to be in order."""
+    def accept(self, roster: Roster, grads: list[Any] | None = None) -> None:
+        """Take the half gradients as they are now to be in order. A caller that has just read them passes `grads`."""
         if self.awaits_step:
-            halves, self._weights = bulk.where_present(bulk.grads(roster.weights), roster.weights)
+            halves, self._weights = bulk.where_present(grads or bulk.grads(roster.weights), roster.weights)
             self._seen, self._versions = list(map(weakref.ref, halves)), bulk.versions(halves)
             self._audit = _Audit(self._weights, _squares(halves)) if halves and self._audit_is_due(roster) else None
 

@@ -131,10 +131,7 @@ def scaled(
             return
         scaler.overflow.zero_()
         for binding in bindings:
-            binding.ranks.reduce_earlier(binding.gradients)  # the block itself may have turned the all-reduce on
-            binding.gradients.close(scale, scaler.overflow, binding.master_grads)
-            binding.halves.after_own_pass(binding.roster, binding.master_grads)
-            binding.ranks.after_unscaling()
+            binding.end_pass(scale, scaler.overflow)
         for gradients in opened[len(bindings) :]:
             gradients.close(scale, scaler.overflow, None)
     except BaseException:

@@ -31,8 +31,10 @@ def step(
     binding.stepping = True
     try:
         if pristine and only_closure and _is_fusable(binding, caller):
-            with torch.enable_grad():
-                loss = None if closure is None else closure()
+            loss = None
+            if closure is not None:
+                with torch.enable_grad():
+                    loss = closure()
             _prepare(binding)
             if not _fused_step(binding):
                 _own_step(binding, lambda: own_step(caller))

@@ -30,7 +30,7 @@ def covers(optimizer: Optimizer, step: Step, masters_dense: bool) -> bool:
 
 def _adam_settings(group: dict[str, Any]) -> kernels.AdamSettings:
     settings = updates.adam_settings(group, group["decoupled_weight_decay"])
-    return settings._replace(bias_correction=True, grad_averaging=True)  # torch ignores these keys, were they there
+    return settings._replace(step=1, bias_correction=True, grad_averaging=True)  # torch has no such options
 
 
 def update(optimizer: Optimizer, step: Step) -> None:
@@ -39,10 +39,10 @@ def update(optimizer: Optimizer, step: Step) -> None:
         return
     for _, batch, settings in step.each(optimizer, _adam_settings):
         means, variances, steps = updates.state_columns(optimizer, batch.params, ["exp_avg", "exp_avg_sq"], {"step": 0})
-        kernels.count(steps, step.skip)
         kernels.adam(
             batch.grads, batch.params, means, variances, batch.copies, steps, settings, step.skip, batch.factor
         )
+        kernels.count(steps, step.skip)  # last, so that the GPU is busy while the host reads these
 
 
 def export(optimizer: Optimizer, saved: dict[str, Any]) -> None:

@@ -66,10 +66,11 @@ def _try_kernels(master_params: CodeType, parameters: Any, max_norm: float) -> t
 
 def _about_to_list(master_params: CodeType, parameters: Any) -> Binding | None:
     """If `parameters` is a fresh `master_params(optimizer)`, that optimizer's binding. This spares the listing."""
-    is_ours = isinstance(parameters, GeneratorType) and parameters.gi_code is master_params
-    if not is_ours or inspect.getgeneratorstate(parameters) != inspect.GEN_CREATED:
+    if not isinstance(parameters, GeneratorType) or parameters.gi_code is not master_params:
         return None
-    binding = attach.find(inspect.getgeneratorlocals(parameters)["optimizer"])
+    if inspect.getgeneratorstate(parameters) != inspect.GEN_CREATED:
+        return None
+    binding = attach.find(parameters.gi_frame.f_locals["optimizer"])  # type: ignore[union-attr]
     if binding is not None:
         binding.refresh_groups()
     return binding

@@ -124,7 +124,7 @@ def adam(
     skip: Tensor | None = None,
     factor: Tensor | None = None,
 ) -> None:
-    """An Adam step, also written to `copies`. `steps` already count this one; without them `settings.step` does."""
+    """An Adam step, also written to `copies`. Its number, from 1 on, is `settings.step` plus the row's `steps`."""
     apply("adam", (grads, weights, means, variances, copies, steps), settings, skip=skip, factor=factor)
     _changed(weights, copies)
 

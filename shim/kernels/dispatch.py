@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from itertools import repeat
 
 import torch
 from torch import Tensor
@@ -16,6 +17,12 @@ Column = Sequence[Tensor | None] | None
 
 def _on(device: torch.device, tensor: Tensor | None) -> Tensor | None:
     return tensor if tensor is None or tensor.device == device else tensor.to(device)
+
+
+@cache
+def _place(device: torch.device) -> tuple[int, Callable[[int], Tensor]]:
+    """The extension's number for a device, and a way for it to get memory there."""
+    return -1 if device.type == "cpu" else device.index, partial(torch.empty, dtype=torch.float32, device=device)
 
 
 def apply(
@@ -31,8 +38,8 @@ def apply(
     """Run an element-wise rule over the rows. With `sums`, return what it adds up, row after row."""
     leads: Sequence[Tensor] = columns[0]  # type: ignore[assignment]
     size = len(leads)
-    if any(column is not None and len(column) != size for column in columns):
-        lengths = [len(column) for column in columns if column is not None]
+    lengths = [len(column) for column in columns if column is not None]
+    if lengths.count(size) != len(lengths):
         raise ValueError(f"{name}: the tensor lists must have one length, but have {lengths}.")
     if not size:
         return torch.zeros(0, dtype=torch.float32, device=None if flag is None else flag.device) if sums else None
@@ -40,14 +47,15 @@ def apply(
     device = leads[0].device
     if isinstance(settings, Tensor):
         settings = settings.to(device)
-    skip, near_flag, factor, per_row = (_on(device, tensor) for tensor in (skip, flag, factor, per_row))
+    skip, near_flag, factor, per_row = map(_on, repeat(device), (skip, flag, factor, per_row))
     native = backend.is_native(device)
     if native:
-        allocate = partial(torch.empty, dtype=torch.float32, device=device) if sums else None
-        index = -1 if device.type == "cpu" else device.index
+        index, allocate = _place(device)
         left, totals = backend.extension.apply(
-            name, index, columns, settings, skip, near_flag, factor, per_row, allocate
+            name, index, columns, settings, skip, near_flag, factor, per_row, allocate if sums else None
         )
+        if not left and near_flag is flag:
+            return totals
     else:
         left = range(size)
         totals = torch.zeros(size * plain.RULES[name].sums, dtype=torch.float32, device=device) if sums else None

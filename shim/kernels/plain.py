@@ -67,7 +67,7 @@ class _Moments:
         self.lr, self.fade1, self.fade2, self.eps, decay, decoupled, corrected, averaged, step = row.settings
         self.early_decay, self.late_decay = decay * (1 - decoupled), decay * decoupled
         self.share = averaged * self.fade1 + (1 - averaged)
-        steps = step if t is None else t
+        steps = step if t is None else t + step
         self.bias1, self.bias2 = (
             corrected * -torch.expm1(steps * torch.log1p(-torch.as_tensor(fade, dtype=torch.float32))) + (1 - corrected)
             if t is not None or corrected

@@ -26,7 +26,7 @@ class AdamSettings(NamedTuple):
     decoupled: bool  #: add the decay to the update, not to the gradient
     bias_correction: bool = True
     grad_averaging: bool = True  #: weight the gradient by 1 - beta1, not by 1
-    step: int = 0  #: for calls without step counters
+    step: int = 0  #: added to each row's step counter, if it has one
 
 
 class AdagradSettings(NamedTuple):

@@ -63,7 +63,8 @@ __device__ __forceinline__ void sweep(const R& rule, char* const* data, const Dt
 }
 
 // Four blocks a multiprocessor, so that the others keep the memory busy while one looks up its row.
-template <class R, class T>
+// `Ragged` is for sums over tensors that may be unaligned. It is a kernel apart, since it costs registers.
+template <class R, class T, bool Ragged>
 __global__ __launch_bounds__(kThreads, 4) void walk_chunks(const __grid_constant__ T table,
                                                            const __grid_constant__ Shared shared) {
   if (shared.skip && *shared.skip) return;
@@ -96,7 +97,7 @@ __global__ __launch_bounds__(kThreads, 4) void walk_chunks(const __grid_constant
   // A warp's threads take neighbouring packets, so that their accesses coalesce.
   int packets = aligned ? size / 4 : 0;
   sweep<R, 4, kThreads>(rule, data, dtype, threadIdx.x, packets, found);
-  if (R::kSums > 0 && shared.partials && !aligned) {
+  if (Ragged && !aligned) {
     // The same order of additions, or ranks that hold a gradient at different addresses could clip it apart.
     packets = size / 4;
 #pragma unroll 1
@@ -136,15 +137,19 @@ int launch(const Job& job, size_t first) {
   table.first_row = first;
   table.rows = int(std::min<size_t>(T::kCapacity, job.rows.size() - first));
   table.chunks = 0;
+  uintptr_t address_bits = 0;
   for (int i = 0; i < table.rows; ++i) {
     const Row& row = job.rows[first + i];
     auto& entry = table.entry[i];
     std::copy_n(row.data, R::kColumns, entry.data);
+    for (const void* data : entry.data) address_bits |= reinterpret_cast<uintptr_t>(data);
     entry.size = row.size, entry.first_chunk = table.chunks, entry.dtypes = pack_dtypes(row);
     table.chunks += int(chunks_in(row.size));
   }
   const auto stream = static_cast<cudaStream_t>(job.place.stream);
-  if (table.chunks) walk_chunks<R><<<table.chunks, kThreads, 0, stream>>>(table, job.shared);
+  const bool ragged = job.shared.sums && address_bits % sizeof(float4);
+  const auto kernel = ragged ? walk_chunks<R, T, (R::kSums > 0)> : walk_chunks<R, T, false>;
+  if (table.chunks) kernel<<<table.chunks, kThreads, 0, stream>>>(table, job.shared);
   if constexpr (R::kSums > 0) {
     if (job.shared.sums) add_partials<R::kSums><<<table.rows, kThreads, 0, stream>>>(table, job.shared);
   }

@@ -41,7 +41,7 @@ def arguments(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=MEASUREMENTS, help="default: all but profiles")
     parser.add_argument("--workloads", nargs="+", choices=TITLES, default=TITLES, help="default: all")
     parser.add_argument("--out", type=Path, default=Path("reports/benchmarks"), help="default: %(default)s")
-    parser.add_argument("--repeats", type=int, help="samples of each time (default: 5 to 21, by workload)")
+    parser.add_argument("--repeats", type=int, help="samples of each time (default: 5 to 41, by workload)")
     parser.add_argument("--smoke", action="store_true", help="tiny models, to check that everything runs")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
     args = parser.parse_args(argv)

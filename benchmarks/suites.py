@@ -68,7 +68,7 @@ def race(
 
 def span(name: str, settings: Settings) -> dict[str, Row]:
     names = (*PEERS, *UNEDITED, *OWN_CLIP, *FOREACH_CLIP)
-    repeats = settings.repeats or {"tensors": 5, "darts": 15}.get(name, 21)
+    repeats = settings.repeats or {"tensors": 5, "darts": 21, "elements": 21}.get(name, 41)
     return race(workloads.stand_in(name, settings.device, settings.tiny), names, time_span, 2, repeats)
 
 

@@ -85,7 +85,7 @@ def master_params(optimizer: Any) -> Iterator[Tensor]:
     given = arguments.optimizers(optimizer)
     for binding in map(attach.find, given):
         if binding is not None and binding.policy.masters:
-            binding.refresh()
+            binding.show_masters()
     yield from setup.parameters_of(given)
 
 

@@ -145,8 +145,8 @@ class Case:
                 calls.append(call("backward", loss, row + 5, loss_id))
         if self.clipping != "no_clip":
             calls += [call("clip", optimizer=optimizer, how=self.clipping, max_norm=1.5) for optimizer in optimizers]
-        # shim folds its clipping into the step unless someone reads the gradients, so half of the time nobody does.
-        if self.clipping != "amp_clip" or iteration % 2:
+        # shim folds clipping into the step unless someone reads the gradients, so half of the time nobody does.
+        if self.clipping == "no_clip" or iteration % 2:
             calls.append(call("gradients", optimizers))
         return [*calls, call("step", optimizers), call("state")]
 

@@ -139,7 +139,7 @@ def deferred_clipping_misses_the_step(monkeypatch):
 @caught_by("sequences")
 def stale_master_undoes_an_edit(monkeypatch):
     @wrap(monkeypatch, Roster, "follow")
-    def _(follow, self, everything=False):
+    def _(follow, self, everything=False, on_trial=False):
         if everything:
             follow(self, everything)
 

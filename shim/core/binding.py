@@ -55,7 +55,7 @@ class Binding:
         self._overlaps: weakref.WeakKeyDictionary[Binding, list[Tensor]] = weakref.WeakKeyDictionary()
         self._enrol(None)
         self.ledger = Ledger(self.roster.device)
-        session.current.bindings.add(self)
+        session.current.bindings = weakref.WeakSet([*session.current.bindings, self])
 
     @property
     def optimizer(self) -> Any:
@@ -93,14 +93,20 @@ class Binding:
             self.roster.follow()
             self._enrol(self.roster)
 
-    def refresh(self) -> Roster:
+    def refresh(self, on_trial: bool = False) -> Roster:
         """Catch up with whatever the script has done to the parameter groups and the weights."""
         self.refresh_groups()
-        if self.roster.follow():
+        if self.roster.follow(on_trial=on_trial):
             self.master_grads.reveal()
             self.master_grads = MasterGrads(self.roster.masters)
             updates.forget_state(self.optimizer)
         return self.roster
+
+    def show_masters(self) -> None:
+        """The script is about to get the masters, and may hand them to code that reads `.grad` without Python."""
+        self.refresh(on_trial=self.halves.awaits_step)
+        if self.master_grads.hidden:
+            self.master_grads.reveal()
 
     def masters_to_weights(self) -> None:
         """Only a weight that was edited itself outranks its master here, not one that was merely unfrozen."""

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch.nn.functional as F
 
-from shim.torch_private.autocast import script_as
+from shim.torch_private.autocast import forget_arguments, script_as
 
 Function = Callable[..., Any]
 
@@ -56,6 +56,8 @@ def replace_body(undo: ExitStack, fn: FunctionType, wrap: Callable[[Function], F
         "__code__": _trampoline.__code__.replace(co_name=fn.__name__),
         "__dict__": {**vars(fn), "__wrapped__": body},
     }
+    forget_arguments(fn)
+    undo.callback(forget_arguments, fn)
     for name, value in changes.items():
         undo.callback(setattr, fn, name, getattr(fn, name))
         setattr(fn, name, value)

@@ -13,6 +13,7 @@ from shim import kernels
 from shim.core import bulk, masters
 from shim.core.masters import Master
 from shim.core.policy import HALVES
+from shim.core.trial_edits import TrialEdits
 
 
 class Part(NamedTuple):
@@ -64,6 +65,7 @@ class Roster:
         self.has_repeats = len(self.ids) != sum(map(len, self._params))
         self._with_masters = with_masters
         self._signs = self._read_signs()
+        self._trials = TrialEdits()
         #: The weights as last seen, kept until the first pass so that edits through `.data` can be placed.
         self._snapshot: list[Tensor] | None = None
 
@@ -106,17 +108,21 @@ class Roster:
             bulk.exhaust(map(Tensor.requires_grad_, self.masters, trainable))
             self._signs = self._signs._replace(trainable=trainable)
 
-    def follow(self, everything: bool = False) -> bool:
+    def follow(self, everything: bool = False, on_trial: bool = False) -> bool:
         """Carry edits of the weights to the masters. Returns whether any has changed its device or layout.
 
         After the first pass, an in-place edit through `.data` shows only with `everything`.
+        Edits `on_trial` may yet be taken back.
         """
+        self._trials.take_back()
         signs, moved = self._read_signs(), False
         everything = everything or self._snapshot is not None
         if not everything and signs == self._signs:
             return False
         changes = map(ne, zip(*signs, strict=True), zip(*self._signs, strict=True))
         for i, changed in enumerate(changes):
+            if changed and on_trial:
+                self._trials.note(self.weights[i], self.masters[i])
             if everything or changed:
                 moved |= masters.follow(self.weights[i], self.masters[i], self._snapshot[i] if self._snapshot else None)
         if self._snapshot:
@@ -142,6 +148,7 @@ class Roster:
     def _copy_down(self, sources: list[Tensor], weights: list[Tensor]) -> None:
         if weights:
             kernels.copy(sources, weights)
+        self._trials.forget()
         self._signs = self._signs._replace(versions=bulk.versions(self.weights))
         if self._snapshot:
             self._take_snapshot()

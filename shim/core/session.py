@@ -32,6 +32,7 @@ class Session:
     fuse_stock: bool = field(default_factory=lambda: os.environ.get("SHIM_FUSE_STOCK") != "0")
     #: Takes our kernels out of torch's `clip_grad_norm_` again. None while they are not in it.
     clipping_patch: ExitStack | None = None
+    #: Replaced, never added to, since another thread may be going through it.
     bindings: weakref.WeakSet[Binding] = field(default_factory=weakref.WeakSet)
     #: Optimizers that were initialized with `enabled=False`.
     bypassed: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)

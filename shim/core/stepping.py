@@ -108,6 +108,7 @@ def _must_skip(binding: Binding) -> bool:
 def _own_step(binding: Binding, run: Callable[[], Any]) -> Any:
     if _must_skip(binding):
         return None
+    binding.master_grads.reveal()  # TorchScript and C++ read `.grad` without our hearing of it
     with casts.suspended():
         result = run()
     binding.copy_down_after_step()
@@ -130,6 +131,7 @@ def _closure_step(binding: Binding, closure: Callable[[], Any], run: Callable[[C
         _prepare(binding)
         if _must_skip(binding):
             raise _Overflow
+        binding.master_grads.reveal()
         return losses[-1]
 
     try:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from functools import partial
+from functools import partial, wraps
 from types import CodeType, FunctionType, GeneratorType
 from typing import Any
 
@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn.utils import clip_grad
 
 from shim import kernels
-from shim.core import attach, bulk, clipping, session
+from shim.core import alarms, attach, bulk, clipping, session
 from shim.core.binding import Binding
 from shim.core.gradients import Phase
 from shim.core.replacing import replace_body
@@ -38,34 +38,34 @@ def _in_front_of(master_params: CodeType, own: Callable[..., Tensor]) -> Callabl
     def clip_grad_norm_(
         parameters: Any, max_norm: Any, norm_type: Any = 2.0, error_if_nonfinite: Any = False, foreach: Any = None
     ) -> Tensor:
-        if not torch.compiler.is_compiling() and foreach is None and not error_if_nonfinite and norm_type == 2:
-            parameters, norm = _try_kernels(master_params, parameters, float(max_norm))
+        if not torch.compiler.is_compiling() and not isinstance(parameters, Tensor):
+            usual = foreach is None and not error_if_nonfinite and norm_type == 2
+            parameters, norm = _try_kernels(master_params, parameters, float(max_norm) if usual else None)
             if norm is not None:
                 return norm
         return own(parameters, max_norm, norm_type, error_if_nonfinite, foreach)
 
     ours, theirs = (list(inspect.signature(function).parameters) for function in (clip_grad_norm_, own))
-    return clip_grad_norm_ if ours == theirs else own  # a later torch may have further options
+    return wraps(own)(clip_grad_norm_) if ours == theirs else own  # a later torch may have further options
 
 
 @uncompiled
-def _try_kernels(master_params: CodeType, parameters: Any, max_norm: float) -> tuple[Any, Tensor | None]:
-    """The parameters, which may have been an iterator that is now used up, and the norm if they have been clipped."""
-    if isinstance(parameters, Tensor) or not max_norm >= 0:
-        return parameters, None
-    if (binding := _about_to_list(master_params, parameters)) is not None:
-        if (norm := _clip(binding, max_norm)) is not None:
-            parameters.close()
-        return parameters, norm
+def _try_kernels(master_params: CodeType, parameters: Any, max_norm: float | None) -> tuple[Any, Tensor | None]:
+    """The parameters for torch's code, or else the norm that they had. Without `max_norm` they are only listed."""
+    binding = _about_to_list(master_params, parameters)
+    if binding is not None and (norm := _clip(binding, max_norm)) is not None:
+        parameters.close()
+        return None, norm
     listed = list(parameters)
-    if not listed:
-        return parameters, None  # torch warns of an empty generator
-    binding = _owner(listed)
+    if not listed and isinstance(parameters, GeneratorType):
+        # Torch's warning, which from there would name our line and so show only once for the whole script.
+        alarms.warn("`parameters` is an empty generator, no gradient clipping will occur.")
+    binding = _owner(listed) if listed and binding is None else None
     return listed, None if binding is None else _clip(binding, max_norm)
 
 
 def _about_to_list(master_params: CodeType, parameters: Any) -> Binding | None:
-    """If `parameters` is a fresh `master_params(optimizer)`, that optimizer's binding. This spares the listing."""
+    """The binding behind a fresh `master_params(optimizer)`, which would reveal the gradients if it were run."""
     if not isinstance(parameters, GeneratorType) or parameters.gi_code is not master_params:
         return None
     if inspect.getgeneratorstate(parameters) != inspect.GEN_CREATED:
@@ -85,10 +85,10 @@ def _owner(params: list[Any]) -> Binding | None:
     return None
 
 
-def _clip(binding: Binding, max_norm: float) -> Tensor | None:
+def _clip(binding: Binding, max_norm: float | None) -> Tensor | None:
     """None wherever torch's result would differ by more than rounding, or ours would come no sooner."""
     usual = binding.fuses_stock and binding.gradients.phase is Phase.UNSCALED and not binding.roster.has_repeats
-    if not usual or not kernels.is_native(binding.roster.device):
+    if max_norm is None or not max_norm >= 0 or not usual or not kernels.is_native(binding.roster.device):
         return None
     grads = clipping.visible_grads([binding])
     if not grads and binding.master_grads.norms is None:

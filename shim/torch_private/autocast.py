@@ -35,6 +35,11 @@ def uncompiled(fn: Function) -> Function:
     return fn
 
 
+def forget_arguments(fn: Callable[..., Any]) -> None:
+    """`torch.compile` remembers which arguments a function takes, and would not notice that its code has changed."""
+    getattr(sys.modules.get("torch._dynamo.variables.functions"), "_spec_cache", {}).pop(fn, None)
+
+
 def inside_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

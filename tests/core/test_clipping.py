@@ -117,3 +117,32 @@ def test_scaled_gradients_are_not_clipped():
     model, optimizer = build("cpu")
     with amp.scale_loss(model[0].bias.sum(), optimizer), pytest.raises(RuntimeError, match="still scaled"):
         amp.clip_grad_norm_(optimizer, 1)
+
+
+@pytest.mark.parametrize("reader", ["script", "step", "closure"])
+def test_code_that_reads_gradients_without_python_finds_them_clipped(reader):
+    """As TorchScript and C++ extensions do."""
+    norms = []
+
+    def read(params):
+        norms.append(nn.utils.get_total_norm([torch.Tensor.grad.__get__(p) for p in params]).item())
+
+    class Own(torch.optim.SGD):
+        def step(self, closure=None):
+            if closure is not None:
+                closure()
+            read(self.param_groups[0]["params"])
+
+    def work():
+        backward(model.parameters(), optimizer)
+        unedited(optimizer, 0.25)
+
+    model = nn.Linear(3, 4)
+    optimizer = Own(model.parameters())
+    amp.initialize(model, optimizer, opt_level="O2", loss_scale=64, verbosity=0)
+    if reader == "closure":
+        optimizer.step(work)
+    else:
+        work()
+        optimizer.step() if reader == "step" else read(amp.master_params(optimizer))
+    assert norms == [pytest.approx(0.25)]

@@ -1,16 +1,19 @@
 """Which calls of torch's `clip_grad_norm_` take our kernels, and that none can tell by its result."""
 
+import contextlib
 import inspect
 import math
 import pickle
+from types import FunctionType
 
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils import clip_grad_norm_
+from torch.nn.utils import clip_grad, clip_grad_norm_
 
 import shim as amp
 from shim import kernels
+from shim.core import session
 from shim.parallel.LARC import LARC
 
 
@@ -123,8 +126,10 @@ def test_the_generator_is_used_up_as_by_torch(ours):
     backward(model, optimizer)
     params = amp.master_params(optimizer)
     assert clip_grad_norm_(params, 0.5) > 0.5
-    with pytest.warns(UserWarning, match="empty generator"):
-        assert clip_grad_norm_(params, 0.5) == 0
+    for options in ({}, {"norm_type": 1}):
+        with pytest.warns(UserWarning, match="empty generator") as caught:
+            assert clip_grad_norm_(params, 0.5, **options) == 0
+        assert [warning.filename for warning in caught] == [__file__]
     assert len(ours) == 1
 
 
@@ -171,3 +176,64 @@ def test_it_can_still_be_compiled(level):
     norm = torch.compile(lambda: clip_grad_norm_(params, 0.5), backend="eager", fullgraph=whole)()
     torch.testing.assert_close(norm, nn.utils.get_total_norm([2 * p.detach().float() for p in model.parameters()]))
     assert nn.utils.get_total_norm(grads(optimizer)).item() == pytest.approx(0.5)
+
+
+def test_it_can_be_compiled_before_meanwhile_and_afterwards():
+    model, optimizer = build("O1")
+    params = list(model.parameters())
+    clip = torch.compile(lambda: clip_grad_norm_(params, 0.5), backend="eager", fullgraph=True)
+    for change in (lambda: None, lambda: backward(model, optimizer), amp._amp_state.handle._deactivate):
+        change()
+        for param in params:
+            param.grad = torch.ones_like(param)
+        assert clip().item() == pytest.approx(math.sqrt(sum(p.numel() for p in params)))
+
+
+class Marked(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize("oddity", ["no-gradients", "subclass", "sparse", "repeated", "plain-kernels"])
+def test_odd_gradients_and_optimizers_stay_with_torch(ours, oddity):
+    model, optimizer = build("O1")
+    backward(model, optimizer)
+    bias = model[2].bias
+    if oddity == "no-gradients":
+        optimizer.zero_grad()
+    elif oddity == "subclass":
+        bias.grad = bias.grad.as_subclass(Marked)
+    elif oddity == "sparse":
+        bias.grad = bias.grad.to_sparse()
+    elif oddity == "repeated":
+        optimizer.param_groups[0]["params"].append(bias)
+    refusal = pytest.raises(NotImplementedError) if oddity == "sparse" else contextlib.nullcontext()
+    with kernels.use("plain" if oddity == "plain-kernels" else "extension"), refusal:
+        norm = clip_grad_norm_(amp.master_params(optimizer), 0.5)
+        assert (norm == 0) == (oddity == "no-gradients")
+    assert not ours
+
+
+def foreign(parameters, max_norm, norm_type=2.0, error_if_nonfinite=False, foreach=None):
+    return "theirs"
+
+
+def newer(parameters, max_norm, norm_type=2.0, error_if_nonfinite=False, foreach=None, option=None):
+    return "theirs"
+
+
+@pytest.mark.parametrize(
+    "function", [foreign, FunctionType(newer.__code__, vars(clip_grad), argdefs=newer.__defaults__)]
+)
+def test_another_librarys_function_and_one_with_more_options_do_their_own_work(monkeypatch, function):
+    monkeypatch.setattr(clip_grad, "clip_grad_norm_", function)
+    model, optimizer = build("O1")
+    backward(model, optimizer)
+    assert clip_grad.clip_grad_norm_(amp.master_params(optimizer), 0.5) == "theirs"
+
+
+def test_an_optimizer_may_be_initialized_while_another_thread_goes_through_them():
+    kept = [build("O1"), build("O1")]
+    walk = iter(session.current.bindings)
+    next(walk)
+    kept.append(build("O1"))
+    assert len(list(walk)) == 1

@@ -135,11 +135,18 @@ void bind_finish_step(py::object ledger) {
   finish_step(place_of(flat.device), static_cast<int32_t*>(flat.data));
 }
 
-void bind_clip_factor(py::object squares, float max_norm, py::object norm, py::object factor) {
+void bind_clear_flag(py::object flag) {
+  const Flat flat = require(flag, "the overflow flag", kInt32, 1);
+  clear_flag(place_of(flat.device), static_cast<int32_t*>(flat.data));
+}
+
+void bind_clip_factor(py::object squares, py::object more, float max_norm, py::object norm, py::object factor) {
   const Flat flat = require(squares, "squares", kFloat32, -1);
   const Place place = place_of(flat.device);
-  clip_factor(place, static_cast<float*>(flat.data), flat.size, max_norm, pointer<float>(norm, "norm", 1, place),
-              pointer<float>(factor, "factor", 1, place));
+  const int64_t extra = more.is_none() ? 0 : require(more, "squares", kFloat32, -1).size;
+  const Squares all{static_cast<float*>(flat.data), optional_pointer<float>(more, "squares", extra, place), flat.size,
+                    flat.size + extra};
+  clip_factor(place, all, max_norm, pointer<float>(norm, "norm", 1, place), pointer<float>(factor, "factor", 1, place));
 }
 
 }  // namespace
@@ -153,6 +160,7 @@ PYBIND11_MODULE(_shim_kernels, m) {
   m.def("attach", shim::attach);
   m.def("cuda_problem", shim::cuda_problem);
   m.def("apply", shim::apply, "Run a rule over lists of tensors. Returns the rows left out, and the sums.");
+  m.def("clear_flag", shim::bind_clear_flag);
   m.def("update_scale", shim::bind_update_scale);
   m.def("finish_step", shim::bind_finish_step);
   m.def("clip_factor", shim::bind_clip_factor);

@@ -7,6 +7,12 @@
 
 namespace shim {
 
+struct ClearFlag {
+  int32_t* flag;
+
+  SHIM_BOTH void operator()() const { *flag = 0; }
+};
+
 struct UpdateScale {
   ScaleUpdate u;
   bool moves;       // false when the launch only marks one more ledger
@@ -58,6 +64,10 @@ struct FinishStep {
   }
 };
 
+SHIM_BOTH float square_at(const Squares& squares, int64_t i) {
+  return i < squares.first_size ? squares.first[i] : squares.second[i - squares.first_size];
+}
+
 SHIM_BOTH void write_clip_factor(float sum, float max_norm, float* norm, float* factor) {
   const float total = sqrtf(sum), ratio = max_norm / (total + 1e-6f);
   *norm = total;
@@ -70,9 +80,9 @@ __global__ void run_task(const Task task) {
   task();
 }
 
-__global__ void clip_factor_kernel(const float* squares, int64_t size, float max_norm, float* norm, float* factor) {
+__global__ void clip_factor_kernel(Squares squares, float max_norm, float* norm, float* factor) {
   float sum = 0;
-  for (int64_t i = threadIdx.x; i < size; i += device::kThreads) sum += squares[i];
+  for (int64_t i = threadIdx.x; i < squares.size; i += device::kThreads) sum += square_at(squares, i);
   sum = device::block_sum(sum);
   if (threadIdx.x == 0) write_clip_factor(sum, max_norm, norm, factor);
 }
@@ -90,6 +100,8 @@ void run_once(Place place, const Task& task) {
 #endif
 }
 
+void clear_flag(Place place, int32_t* flag) { run_once(place, ClearFlag{flag}); }
+
 void update_scale(Place place, const ScaleUpdate& update, const std::vector<int32_t*>& ledgers) {
   run_once(place, UpdateScale{update, true, ledgers.empty() ? nullptr : ledgers[0]});
   for (size_t i = 1; i < ledgers.size(); ++i) run_once(place, UpdateScale{update, false, ledgers[i]});
@@ -97,16 +109,16 @@ void update_scale(Place place, const ScaleUpdate& update, const std::vector<int3
 
 void finish_step(Place place, int32_t* ledger) { run_once(place, FinishStep{ledger}); }
 
-void clip_factor(Place place, const float* squares, int64_t size, float max_norm, float* norm, float* factor) {
+void clip_factor(Place place, Squares squares, float max_norm, float* norm, float* factor) {
   if (place.device < 0) {
     double sum = 0;
-    for (int64_t i = 0; i < size; ++i) sum += squares[i];
+    for (int64_t i = 0; i < squares.size; ++i) sum += square_at(squares, i);
     return write_clip_factor(float(sum), max_norm, norm, factor);
   }
 #ifdef __CUDACC__
   const DeviceGuard guard(place.device);
   const auto stream = static_cast<cudaStream_t>(place.stream);
-  clip_factor_kernel<<<1, device::kThreads, 0, stream>>>(squares, size, max_norm, norm, factor);
+  clip_factor_kernel<<<1, device::kThreads, 0, stream>>>(squares, max_norm, norm, factor);
   check(cudaGetLastError());
 #else
   no_cuda();

@@ -21,9 +21,16 @@ struct ScaleUpdate {
   int loss_id;
 };
 
+// Two vectors of squared norms, which count as one: joining them would cost the host more than all the rest.
+struct Squares {
+  const float *first, *second;
+  int64_t first_size, size;
+};
+
+void clear_flag(Place place, int32_t* flag);
 void update_scale(Place place, const ScaleUpdate& update, const std::vector<int32_t*>& ledgers);
 void finish_step(Place place, int32_t* ledger);
-void clip_factor(Place place, const float* squares, int64_t size, float max_norm, float* norm, float* factor);
+void clip_factor(Place place, Squares squares, float max_norm, float* norm, float* factor);
 
 // Why this build can't run on a GPU, or an empty string.
 std::string cuda_problem(int device);

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shim import kernels
 from shim.core import bulk, masters, ranks, recording, session
 from shim.core.binding import Binding
 from shim.core.gradients import Gradients, Phase
@@ -129,7 +130,7 @@ def scaled(
             for gradients in opened:
                 gradients.delay(scaler, revision, scale)
             return
-        scaler.overflow.zero_()
+        kernels.clear_flag(scaler.overflow)
         for binding in bindings:
             binding.end_pass(scale, scaler.overflow)
         for gradients in opened[len(bindings) :]:
@@ -159,7 +160,7 @@ def grad(
     grads = list(torch.autograd.grad(loss * scale.to(loss.device), inputs, **options))
     for observer in session.current.observers:
         observer(loss, scale, inputs, grads)
-    scaler.overflow.zero_()
+    kernels.clear_flag(scaler.overflow)
     results = iter(unscaled_copies(bulk.where_present(grads)[0], scale, scaler.overflow))
     if not is_inert(scaler, bindings):
         _conclude(scaler, _summary(loss), bindings)

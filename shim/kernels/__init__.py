@@ -16,7 +16,7 @@ from torch.autograd.graph import increment_version
 
 from shim.kernels.backend import describe, is_native, use
 from shim.kernels.dispatch import Column, apply
-from shim.kernels.scalars import clip_factor, finish_step, update_scale
+from shim.kernels.scalars import clear_flag, clip_factor, finish_step, update_scale
 from shim.kernels.settings import AdagradSettings, AdamSettings, SgdSettings
 
 __all__ = [
@@ -26,6 +26,7 @@ __all__ = [
     "adagrad",
     "adam",
     "axpby",
+    "clear_flag",
     "clip_factor",
     "copy",
     "count",

@@ -11,6 +11,14 @@ from shim.kernels import backend
 from shim.kernels.settings import RING_SIZE, Counter, ScaleSettings, Slot
 
 
+def clear_flag(flag: Tensor) -> None:
+    """`flag.zero_()`, without the tenth of a millisecond that torch's code takes when it is not in the cache."""
+    if backend.is_native(flag.device):
+        backend.extension.clear_flag(flag)
+    else:
+        flag.zero_()
+
+
 def update_scale(
     scale: Tensor, counters: Tensor, overflow: Tensor, loss: Tensor, ledgers: Sequence[Tensor], settings: ScaleSettings
 ) -> None:
@@ -65,11 +73,11 @@ def finish_step(ledger: Tensor) -> None:
 def clip_factor(squared_norms: Sequence[Tensor], max_norm: float) -> tuple[Tensor, Tensor]:
     """The total norm, and the factor by which `torch.nn.utils.clip_grad_norm_` would multiply the gradients."""
     device = squared_norms[0].device
-    parts = [part.to(device) for part in squared_norms]
-    joined = parts[0] if len(parts) == 1 else torch.cat(parts)
+    first, *rest = (part.to(device) for part in squared_norms)
     if not backend.is_native(device):
-        norm = joined.sum().sqrt()
+        norm = torch.cat([first, *rest]).sum().sqrt()
         return norm, (max_norm / (norm + 1e-6)).clamp(max=1.0)
-    norm, factor = joined.new_empty(()), joined.new_empty(())
-    backend.extension.clip_factor(joined, max_norm, norm, factor)
+    more = torch.cat(rest) if len(rest) > 1 else rest[0] if rest else None
+    norm, factor = first.new_empty(()), first.new_empty(())
+    backend.extension.clip_factor(first, more, max_norm, norm, factor)
     return norm, factor

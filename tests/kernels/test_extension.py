@@ -122,7 +122,9 @@ def test_scalar_operations_refuse_ill_formed_state(device, picks):
         with pytest.raises((TypeError, ValueError)):
             chosen.extension.finish_step(a)
         with contextlib.suppress(TypeError, ValueError):
-            chosen.extension.clip_factor(a, 1, b, c)
+            chosen.extension.clip_factor(a, d, 1, b, c)
+        with contextlib.suppress(TypeError, ValueError):
+            chosen.extension.clear_flag(a)
 
 
 @pytest.mark.parametrize("kind", ["strided", "expanded", "double", "int", "sparse", "meta", "freed", "fake", "wrapper"])

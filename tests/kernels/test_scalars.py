@@ -70,3 +70,16 @@ def test_clip_factor(device, square, want):
     norm, factor = kernels.clip_factor([torch.full((n,), square, device=device) for n in (600, 0, 300)], 3)
     assert norm.item() == pytest.approx(30 * math.sqrt(square), nan_ok=True, rel=1e-5)
     assert factor.item() == pytest.approx(want, nan_ok=True)
+
+
+@pytest.mark.parametrize("sizes", [(0, 700), (700, 0), (1, 699), (300, 400), (300, 1, 399)], ids=str)
+def test_clip_factor_is_the_same_however_the_norms_are_split(device, backend, sizes):
+    squares = torch.rand(700, generator=torch.Generator().manual_seed(0)).to(device)
+    parts = [part.clone() for part in squares.split(sizes)]
+    torch.testing.assert_close(kernels.clip_factor(parts, 2.0), kernels.clip_factor([squares], 2.0), rtol=0, atol=0)
+
+
+def test_clear_flag_leaves_its_neighbours(device, backend):
+    flags = torch.ones(3, dtype=torch.int32, device=device)
+    kernels.clear_flag(flags[1:2])
+    assert flags.tolist() == [1, 0, 1]

@@ -12,7 +12,7 @@ from shim.kernels.settings import RING_SIZE, Counter, ScaleSettings, Slot
 
 
 def clear_flag(flag: Tensor) -> None:
-    """`flag.zero_()`, without the tenth of a millisecond that torch's code takes when it is not in the cache."""
+    """`flag.zero_()`, through less code: after a backward pass, none of torch's is in the processor's cache."""
     if backend.is_native(flag.device):
         backend.extension.clear_flag(flag)
     else:

@@ -45,6 +45,7 @@ class Binding:
         self.strays = StrayGrads()
         self.skip_run = SkipRun()
         self.stepping = False
+        self._mid_step = False  # a pass has ended since the last step, even if its gradients were zeroed
         self._owed: bool | None = None  # inside `keeping_master_grads`: whether a step has been taken
         self.started = False  #: from the first pass on, edits through `.data` go unseen
         #: Other optimizers with some of these masters, and the ids of those masters.
@@ -55,7 +56,7 @@ class Binding:
         self._overlaps: weakref.WeakKeyDictionary[Binding, list[Tensor]] = weakref.WeakKeyDictionary()
         self._enrol(None)
         self.ledger = Ledger(self.roster.device)
-        session.current.bindings = weakref.WeakSet([*session.current.bindings, self])
+        session.add_binding(self)
 
     @property
     def optimizer(self) -> Any:
@@ -104,7 +105,7 @@ class Binding:
 
     def show_masters(self) -> None:
         """The script is about to get the masters, and may hand them to code that reads `.grad` without Python."""
-        self.refresh(on_trial=self.halves.awaits_step)
+        self.refresh(on_trial=self._mid_step)
         if self.master_grads.hidden:
             self.master_grads.reveal()
 
@@ -154,6 +155,7 @@ class Binding:
         halves = self.gradients.close(scale, flag, self.master_grads)
         self.halves.after_own_pass(self.roster, self.master_grads, halves if has_all else None)
         self.ranks.after_unscaling()
+        self._mid_step = True
 
     def copy_down_after_step(self) -> None:
         self.roster.copy_down_after_step(self.master_grads.read(), fused=False)
@@ -207,6 +209,7 @@ class Binding:
 
     def clear_master_grads_after_step(self) -> None:
         """A shared master keeps its gradient until each of its optimizers has stepped."""
+        self._mid_step = False
         if self._owed is not None:
             self._owed = True
             return

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -43,6 +44,12 @@ class Session:
 
 
 current = Session()
+_lock = threading.Lock()
+
+
+def add_binding(binding: Binding) -> None:
+    with _lock:
+        current.bindings = weakref.WeakSet([*current.bindings, binding])
 
 
 def restore_torch() -> None:

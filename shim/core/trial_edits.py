@@ -31,11 +31,11 @@ class TrialEdits:
             self._edits[id(weight)] = _Edit(weight, master, master.detach().clone(), weight.detach().clone())
 
     def take_back(self) -> None:
-        """Wherever a weight has returned to its earlier value, so does its master."""
+        """Wherever a weight has returned to its earlier value, so does its master, unless that was itself set since."""
         for weight, master, before, seen in self._edits.values():
             if all(masters.is_alike(weight, other) for other in (master, before, seen)):
                 now = weight.detach()
-                returned = (now != seen) & (now == before.to(now.dtype))
+                returned = (now != seen) & (now == before.to(now.dtype)) & (master.detach().to(now.dtype) == seen)
                 master.detach().copy_(torch.where(returned, before, master.detach()))
                 seen.copy_(now)
 

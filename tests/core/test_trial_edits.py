@@ -54,3 +54,30 @@ def test_edits_that_stay_count_on_either_side(device):
     in_place(master[0, 1], torch.tensor(5.0))
     optimizer.step()
     assert master.tolist() == [pytest.approx([3 - 1e-4, 5 - 1e-4], abs=1e-6)]
+
+
+def test_the_gradients_may_be_zeroed_before_the_look(device):
+    for weight, optimizer in after_a_pass(device):
+        before = weight.detach().clone()
+        in_place(weight, before + 0.25)
+        optimizer.zero_grad()
+        (master,) = amp.master_params(optimizer)
+        with amp.scale_loss(weight.sum(), optimizer) as scaled:
+            scaled.backward()
+        in_place(weight, before)
+        optimizer.step()
+    assert master.tolist() == [pytest.approx([1 - 12e-4] * 2, abs=1e-6)]
+
+
+def test_a_checkpoint_outranks_the_value_before_the_edit(device):
+    model = nn.Linear(1, 1, bias=False).to(device)
+    nn.init.ones_(model.weight)
+    optimizer = torch.optim.SGD(model.parameters(), 0)
+    amp.initialize(model, optimizer, opt_level="O2", loss_scale=1, verbosity=0)
+    with amp.scale_loss(model.weight.sum(), optimizer) as scaled:
+        scaled.backward()
+    in_place(model.weight, torch.tensor(2.0))
+    (master,) = amp.master_params(optimizer)
+    model.load_state_dict({"weight": torch.tensor([[1.0003]])})  # in float16, 1 again
+    optimizer.step()
+    assert master.item() == pytest.approx(1.0003, abs=1e-6)

@@ -7,6 +7,10 @@ import torch
 
 torch.set_num_threads(1)  # xdist supplies the parallelism
 
+# torch 2.16 dropped these names. `shim run` puts them back, so scripted and traced models still reach shim.
+vars(torch.jit).setdefault("script", torch.jit._script.script)
+vars(torch.jit).setdefault("trace", torch.jit._trace.trace)
+
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, instead of skipping, when there is no GPU")
@@ -23,6 +27,14 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(skip)
+
+
+def pytest_runtest_setup(item):
+    from shim.torch_private import RELEASE
+
+    for mark in item.iter_markers("needs_torch"):
+        if mark.args > RELEASE:
+            pytest.skip("needs torch {}.{}".format(*mark.args))
 
 
 def pytest_collection_finish():
@@ -44,7 +56,8 @@ def backend(request):
 
 @pytest.fixture(autouse=True)
 def _fresh_process_state():
+    torch.manual_seed(0)  # or a test's weights would depend on which tests ran before it
     yield
-    from shim.core import session
+    from shim.core.loop import restore
 
-    session.reset()
+    restore.reset()

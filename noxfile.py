@@ -1,7 +1,7 @@
-"""`nox` runs every check that needs no GPU, and `nox -l` lists the rest. Arguments after `--` go to the tool.
+"""`nox` runs the linters, the tests and the matrix, and `nox -l` lists the rest. Arguments after `--` go to the tool.
 
-Torch is gigabytes and the extension takes minutes to build, so the sessions share one environment, .nox/shared.
-SHIM_TORCH, a requirement such as "torch==2.13.0", chooses its torch.
+Torch is gigabytes, so the sessions share one environment, .nox/shared. SHIM_TORCH, a requirement such as
+"torch==2.13.0", chooses its torch. Each value of the torch axis has an environment of its own.
 """
 
 import hashlib
@@ -15,18 +15,26 @@ from pathlib import Path
 import nox
 
 ROOT = Path(__file__).parent
-TOOLS = ("ruff~=0.17.8", "mypy~=2.5.0", "uv")
+TOOLS = ("ruff~=0.17.8", "mypy~=2.5.0")
 #: A test that deadlocks ends the run, with every thread's stack.
 WATCHDOG = ("-o", "faulthandler_timeout=600", "-o", "faulthandler_exit_on_timeout=true")
 LEVELS = ("O0", "O1", "O2", "O3", "O4", "O5")
 FAMILIES = {"cross": LEVELS, "sequences": LEVELS, "darts": LEVELS, "distributed": ("O1", "O2")}
-CELLS = [(family, level) for family, levels in FAMILIES.items() for level in levels]
-TORCHES = {"oldest": "torch==2.11.0", "newest": "torch"}
+#: The torch axis. A cell that names no torch takes that of the shared environment.
+TORCHES = {"oldest": "torch==2.4.1", **{f"2.{n}": f"torch==2.{n}.*" for n in (6, 8, 10, 12, 14)}, "newest": "torch"}
+CELLS = [
+    (family, level, which)
+    for which in (None, "oldest", "newest")
+    for family, levels in FAMILIES.items()
+    for level in levels
+]
+#: For each major version of CUDA, the oldest compiler that a supported torch brings. For the latest, the newest.
+NVRTC = ("nvidia-cuda-nvrtc-cu11==11.8.89", "nvidia-cuda-nvrtc-cu12==12.1.105", "nvidia-cuda-nvrtc==13.*")
 DOWNSTREAM = runpy.run_path(str(ROOT / "matrix/downstream/environments.py"))["ENVIRONMENTS"]
 
 nox.needs_version = ">=2025.2.9"
 nox.options.default_venv_backend = "none"
-nox.options.sessions = ["lint", "types", "tests", "matrix", "downstream"]
+nox.options.sessions = ["lint", "types", "tests", "matrix"]
 
 
 class Environment:
@@ -54,6 +62,21 @@ class Environment:
         self.once(step, arguments, lambda: self.run("pip", "install", "--quiet", "--no-compile", *arguments))
         return self
 
+    def install_apart(self, name: str, *requirements: str) -> Path:
+        """Into a folder of their own, without their dependencies."""
+        target = self.home / name
+
+        def install() -> None:
+            shutil.rmtree(target, ignore_errors=True)
+            self.uv_install("--no-deps", f"--target={target}", *requirements)
+
+        self.once(name, requirements, install)
+        return target
+
+    def uv_install(self, *arguments: str) -> None:
+        """uv takes the metadata of Catalyst's releases, which pip refuses, and unpacks torch several times faster."""
+        self.install("uv", "uv").run("uv", "pip", "install", "--quiet", f"--python={self.python}", *arguments)
+
     def with_tools(self) -> "Environment":
         return self.install("tools", *TOOLS)
 
@@ -74,6 +97,14 @@ class Environment:
 
     def matrix(self, report: str, *arguments: str) -> None:
         self.pytest("-n", "auto", "--dist=worksteal", f"--report=reports/{report}", *arguments)
+
+
+def on_torch(session: nox.Session, which: str | None) -> Environment:
+    if which is None:
+        return Environment(session)
+    environment = Environment(session, which, TORCHES[which])
+    environment.uv_install("--upgrade-package=torch", environment.torch)
+    return environment
 
 
 @nox.session
@@ -103,10 +134,11 @@ def matrix(session: nox.Session) -> None:
 
 
 @nox.session
-@nox.parametrize("family, level", CELLS, ids=[f"{family}-{level}" for family, level in CELLS])
-def cell(session: nox.Session, family: str, level: str) -> None:
-    """One family at one opt level."""
-    Environment(session).matrix(f"{family}-{level}", f"matrix/{family}", f"--opt-level={level}")
+@nox.parametrize("family, level, which", CELLS, ids=["-".join(filter(None, cell)) for cell in CELLS])
+def cell(session: nox.Session, family: str, level: str, which: str | None) -> None:
+    """One family at one opt level, on one torch."""
+    report = "-".join(filter(None, (family, level, which)))
+    on_torch(session, which).matrix(report, f"matrix/{family}", f"--opt-level={level}")
 
 
 @nox.session
@@ -130,19 +162,29 @@ def faults(session: nox.Session) -> None:
 
 
 @nox.session
+def check(session: nox.Session) -> None:
+    """Prove that `shim check` finds planted faults, and raises no false alarm. Slow."""
+    environment, name = Environment(session), "catalyst-22.4"  # for one of the examples
+    catalyst = environment.install_apart(name, *DOWNSTREAM[name].requirements)
+    environment.pytest("-n", "auto", "--dist=worksteal", "--report=reports/check", "matrix/check", path=[catalyst])
+
+
+@nox.session
+def legacy(session: nox.Session) -> None:
+    """The rules for old scripts, with every library that has some."""
+    environment = Environment(session, "legacy")
+    environment.uv_install(environment.torch, "torchvision", "librosa", "pyyaml", "timm", "transformers")
+    environment.pytest("tests/legacy")
+
+
+@nox.session
 @nox.parametrize("name", list(DOWNSTREAM), ids=list(DOWNSTREAM))
 def downstream(session: nox.Session, name: str) -> None:
     """A real trainer that was written for Apex."""
-    environment, wanted = Environment(session).with_tools(), DOWNSTREAM[name]
-    target = environment.home / name
-
-    def install() -> None:
-        shutil.rmtree(target, ignore_errors=True)
-        # uv, because pip refuses the metadata of Catalyst's releases.
-        options = ("--quiet", "--no-deps", f"--python={environment.python}", f"--target={target}")
-        environment.run("uv", "pip", "install", *options, *wanted.requirements)
-
-    environment.once(name, wanted.requirements, install)
+    environment, wanted = Environment(session), DOWNSTREAM[name]
+    target = environment.install_apart(name, *wanted.requirements)
+    if wanted.torchvision:
+        environment.install("torchvision", environment.torch, "torchvision")
     environment.pytest(f"--report=reports/{name}", wanted.tests, path=[target])
 
 
@@ -150,9 +192,29 @@ def downstream(session: nox.Session, name: str) -> None:
 @nox.parametrize("which", list(TORCHES), ids=list(TORCHES))
 def torch(session: nox.Session, which: str) -> None:
     """The tests and the matrix on another torch, in an environment of its own."""
-    environment = Environment(session, which, TORCHES[which])
-    environment.run("pip", "install", "--quiet", "--upgrade", environment.torch)
-    environment.matrix(f"torch-{which}", "tests", "matrix")
+    on_torch(session, which).matrix(f"torch-{which}", "tests", "matrix")
+
+
+@nox.session
+def oldest(session: nox.Session) -> None:
+    """The conformance tests, the fallbacks and a slice of the matrix, on the oldest torch."""
+    environment = on_torch(session, "oldest")
+    environment.pytest("-n", "auto", "--junitxml=reports/oldest-tests.xml", "tests/conformance", "tests/torch_private")
+    environment.matrix("oldest", "matrix/cross", "matrix/sequences", "--opt-level=O2")
+
+
+@nox.session
+def kernels(session: nox.Session) -> None:
+    """Compile every GPU kernel with each NVRTC, for its oldest and newest architecture. Needs no GPU."""
+    environment = Environment(session)
+    compilers = [environment.install_apart(f"nvrtc-{number}", wheel) for number, wheel in enumerate(NVRTC)]
+    environment.pytest("tests/kernels/compile_every_kernel.py", path=compilers)
+
+
+@nox.session
+def package(session: nox.Session) -> None:
+    """Install from an sdist, a wheel and a git URL, and run the command line from each."""
+    Environment(session).install("builder", "build").pytest("tests/install_every_way.py")
 
 
 @nox.session

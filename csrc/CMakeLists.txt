@@ -1,7 +1,8 @@
 cmake_minimum_required(VERSION 3.24)
 project(shim_kernels LANGUAGES NONE)
 
-option(SHIM_CUDA "Build the CUDA kernels if nvcc is found" ON)
+# Older install commands set this, and CUDAARCHS. Neither matters: the GPU's kernels are compiled where they run.
+option(SHIM_CUDA "Has no effect" ON)
 
 # A missing compiler is no error: the package then uses plain torch operations, and says so.
 include(CheckLanguage)
@@ -26,57 +27,23 @@ execute_process(
 find_path(DLPACK_DIR dlpack.h PATHS ${packages} PATH_SUFFIXES include/dlpack include/ATen NO_DEFAULT_PATH REQUIRED)
 configure_file("${DLPACK_DIR}/dlpack.h" include/dlpack.h COPYONLY)
 
-if(SHIM_CUDA)
-  if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
-    find_program(nvcc nvcc PATHS ENV CUDA_HOME ENV CUDA_PATH /usr/local/cuda PATH_SUFFIXES bin)
-    if(nvcc)
-      set(ENV{CUDACXX} "${nvcc}")
-    endif()
-  endif()
-  check_language(CUDA)
-endif()
+# The extension carries the text that NVRTC compiles, as the entries of a C++ map.
+file(GLOB gpu_sources RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" CONFIGURE_DEPENDS
+     platform.h rule.h rules.h rules/*.h scalar_tasks.h gpu/table.h gpu/*.cuh)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${gpu_sources})
+foreach(name IN LISTS gpu_sources)
+  file(READ "${name}" text)
+  string(APPEND entries "{\"${name}\", R\"source(${text})source\"},\n")
+endforeach()
+file(WRITE "${CMAKE_CURRENT_BINARY_DIR}/include/sources.inc" "${entries}")
 
-file(GLOB kernels CONFIGURE_DEPENDS *.cu rules/*.cu)
-if(SHIM_CUDA AND CMAKE_CUDA_COMPILER)
-  if(CMAKE_CUDA_ARCHITECTURES OR DEFINED ENV{CUDAARCHS})
-    set(architectures_given ON)
-  endif()
-  enable_language(CUDA)
-  if(NOT architectures_given)
-    # Each binary also serves the later chips of its generation, and the PTX serves generations to come.
-    set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real)
-    if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 13)
-      list(PREPEND CMAKE_CUDA_ARCHITECTURES 70-real)
-    endif()
-    if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 11.8)
-      list(APPEND CMAKE_CUDA_ARCHITECTURES 80-virtual)
-    else()
-      list(APPEND CMAKE_CUDA_ARCHITECTURES 90)
-    endif()
-    if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
-      list(APPEND CMAKE_CUDA_ARCHITECTURES 100-real 120-real)
-    endif()
-  endif()
-  string(REGEX MATCH "^[0-9]+\\.[0-9]+" cuda_version "${CMAKE_CUDA_COMPILER_VERSION}")
-  string(REGEX REPLACE "-(real|virtual)" "" architectures "${CMAKE_CUDA_ARCHITECTURES}")
-  string(REPLACE ";" " sm_" architectures "sm_${architectures}")
-else()
-  message(WARNING "No working nvcc: shim's extension is built for the CPU only.")
-  set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
-endif()
-
-pybind11_add_module(_shim_kernels NO_EXTRAS module.cpp lists.cpp tensor.cpp ${kernels})
-set_target_properties(_shim_kernels PROPERTIES CXX_STANDARD 17 CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static)
+pybind11_add_module(_shim_kernels NO_EXTRAS
+                    module.cpp lists.cpp look_ahead.cpp operations.cpp scalars.cpp tensor.cpp gpu/kernel.cpp)
+# As one unit, since reading pybind11 takes longer than compiling any of these files.
+set_target_properties(_shim_kernels PROPERTIES CXX_STANDARD 17 UNITY_BUILD ON)
 target_include_directories(_shim_kernels PRIVATE . "${CMAKE_CURRENT_BINARY_DIR}/include")
-set_source_files_properties(module.cpp PROPERTIES COMPILE_DEFINITIONS
-  "SHIM_CUDA_VERSION=\"${cuda_version}\";SHIM_ARCHITECTURES=\"${architectures}\"")
 if(NOT MSVC)
   # Without errno, the host loops vectorize their square roots.
-  target_compile_options(_shim_kernels PRIVATE
-    $<$<COMPILE_LANGUAGE:CXX>:-fno-math-errno> $<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-fno-math-errno>)
-endif()
-if(CMAKE_SYSTEM_NAME STREQUAL Linux)
-  # Keep our static CUDA runtime apart from the one that torch loads.
-  target_link_options(_shim_kernels PRIVATE "LINKER:--exclude-libs,ALL")
+  target_compile_options(_shim_kernels PRIVATE -fno-math-errno)
 endif()
 install(TARGETS _shim_kernels LIBRARY DESTINATION .)

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "rule.cuh"
+#include "job.h"
 
 namespace shim::host {
 
@@ -15,7 +15,7 @@ inline float from_float16(uint16_t h) {
   return bit_cast<float>(sign | bits);
 }
 
-// Both roundings go to the nearest value, and on a tie to the even one.
+// Rounds to the nearest value, and on a tie to the even one.
 inline uint16_t to_float16(float x) {
   const uint32_t bits = bit_cast<uint32_t>(x), magnitude = bits & 0x7fffffff;
   const uint32_t rounded = magnitude > 0x7f800000    ? 0x7e00
@@ -23,11 +23,6 @@ inline uint16_t to_float16(float x) {
                            : magnitude < 0x38800000  ? uint32_t(std::nearbyint(std::fabs(x) * 0x1p24f))
                                                      : (magnitude - (112 << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
   return uint16_t((bits >> 16 & 0x8000) | rounded);
-}
-
-inline uint16_t to_bfloat16(float x) {
-  const uint32_t bits = bit_cast<uint32_t>(x);
-  return x != x ? 0x7fc0 : uint16_t((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
 inline void load(const void* data, Dtype dtype, int64_t start, int n, float* to) {

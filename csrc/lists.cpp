@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "tensor.h"
+#include "look_ahead.h"
 
 namespace py = pybind11;
 

@@ -1,7 +1,9 @@
 // The Python binding. Everything is checked here, before any kernel runs.
-#include <algorithm>
+#include <pybind11/stl.h>
 
+#include "gpu/kernel.h"
 #include "lists.h"
+#include "look_ahead.h"
 #include "scalars.h"
 #include "tensor.h"
 
@@ -21,24 +23,22 @@ const Operation& find(const std::string& name) {
 
 // Fills in a row, or returns false if the kernels can't take it.
 bool read_row(const Operation& operation, const std::vector<py::object>& columns, size_t index, int device, Row& row) {
-  Flat lead{};
-  bool usable = true;
+  Flat lead, other;
   for (size_t c = 0; c < columns.size(); ++c) {
     const unsigned access = operation.columns[c];
     if (!columns[c].is_none()) look_ahead(columns[c], index);
     const py::handle tensor = columns[c].is_none() ? Py_None : PyTuple_GET_ITEM(columns[c].ptr(), index);
     if (tensor.is_none() && (access & kOptional)) continue;
-    const auto flat = flatten(tensor);
-    if (c == 0 && flat) lead = *flat;
-    usable = usable && flat && flat->device == device && flat->dtype != kInt32 &&
-             (flat->dtype == kFloat32 || !(access & kFloat32Only)) &&
-             (access & kSingle ? flat->size == 1 : flat->laid_out_like(lead));
+    Flat& flat = c == 0 ? lead : other;
+    if (!flatten(tensor, flat) || flat.device != device || flat.dtype == kInt32) return false;
+    if ((access & kFloat32Only) && flat.dtype != kFloat32) return false;
+    if (access & kSingle ? flat.size != 1 : c > 0 && !flat.laid_out_like(lead)) return false;
     // DLPack ignores a lazy negation. Autograd makes one for the imaginary part of a conjugate, dense at size 1 only.
-    if (usable && flat->size == 1 && !(access & kFloat32Only)) usable = tensor.attr("is_neg")().ptr() != Py_True;
-    if (usable) row.data[c] = flat->data, row.dtype[c] = flat->dtype;
+    if (flat.size == 1 && !(access & kFloat32Only) && tensor.attr("is_neg")().ptr() == Py_True) return false;
+    row.data[c] = flat.data, row.dtype[c] = flat.dtype;
   }
   row.size = lead.size;
-  return usable;
+  return true;
 }
 
 template <class T>
@@ -154,11 +154,11 @@ void bind_clip_factor(py::object squares, py::object more, float max_norm, py::o
 
 PYBIND11_MODULE(_shim_kernels, m) {
   m.doc() = "shim's multi-tensor kernels. Use them through shim.kernels.";
-  m.attr("interface") = 2;  // shim/kernels/backend.py has the same number
-  m.attr("cuda_version") = SHIM_CUDA_VERSION;
-  m.attr("architectures") = SHIM_ARCHITECTURES;
+  m.attr("interface") = 3;  // shim/kernels/backend.py has the same number
   m.def("attach", shim::attach);
-  m.def("cuda_problem", shim::cuda_problem);
+  m.def("attach_gpus", shim::gpu::attach);
+  m.def("gpu_sources", shim::gpu::sources);
+  m.def("gpu_kernels", shim::gpu::Kernel::names);
   m.def("apply", shim::apply, "Run a rule over lists of tensors. Returns the rows left out, and the sums.");
   m.def("clear_flag", shim::bind_clear_flag);
   m.def("update_scale", shim::bind_update_scale);

@@ -1,42 +1,36 @@
-// Reads torch tensors through DLPack's C exchange API, which ties the build to no version of torch.
+// Reads torch tensors without torch's headers, so that one build serves every version of torch.
 #pragma once
 
 #include <pybind11/pybind11.h>
-
-#include <optional>
 
 #include "job.h"
 
 namespace shim {
 
-// A tensor that the kernels can treat as a flat array. Shape and strides point into the tensor itself.
+constexpr int kMaxDims = 8;
+
+// A tensor that the kernels can treat as a flat array.
 struct Flat {
   void* data;
   int64_t size;
   Dtype dtype;
   int device;  // -1 for the CPU
   int dims;
-  const int64_t *shape, *strides;
+  int64_t shape[kMaxDims], strides[kMaxDims];
 
   bool laid_out_like(const Flat& other) const;
 };
 
-// Finds the exchange API on torch.Tensor. Must come first.
-void attach(pybind11::handle tensor_type);
+// Must come first. `exchange_api` is torch's DLPack capsule. With None, tensors are read through their Python
+// methods, which is slower, and `current_stream` is called with a device's index. Returns whether the API is used.
+bool attach(pybind11::handle exchange_api, pybind11::object current_stream);
 
 // Throws TypeError for what is no tensor.
 void check_type(pybind11::handle tensor);
 
-// For a loop over a tuple that has reached `index`: starts loading what torch will read of the next few tensors.
-// After a backward pass none of that is in the cache, and torch would follow each chain of pointers one miss at a time.
-void look_ahead(pybind11::handle tuple, size_t index);
-
-// Whether `attach` has found what `look_ahead` needs.
-bool looks_ahead();
-
-// Nothing for a tensor that is sparse, fake, strided with gaps or overlaps, or of another dtype or device type.
+// False for a tensor that is sparse, fake, strided with gaps or overlaps, or of another dtype or device type.
 // Throws TypeError for what is no tensor.
-std::optional<Flat> flatten(pybind11::handle tensor);
+bool flatten(pybind11::handle tensor, Flat& flat);
 
 // A contiguous tensor of this dtype and, unless it is -1, this size. Throws ValueError otherwise.
 Flat require(pybind11::handle tensor, const char* name, Dtype dtype, int64_t size);

@@ -5,7 +5,7 @@ import pytest
 from matrix.harness.program import LEVELS
 from matrix.harness.report import Report, axes_of
 
-collect_ignore = ["downstream"]  # each needs packages of its own: `nox -s downstream`
+collect_ignore = ["check", "downstream"]  # each has a nox session of its own: one is slow, the other needs packages
 
 
 def pytest_addoption(parser):

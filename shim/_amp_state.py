@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shim.core import attach, casts, session
-from shim.core.binding import Binding
+from shim.core import casts, session
+from shim.core.loop import methods, restore, upkeep
+from shim.core.loop.record import OptimizerRecord, wrapper_chain
 from shim.core.policy import Policy
-from shim.core.scaler import Scaler
+from shim.core.scaling.scaler import LossScaler as CoreScaler
 
 
 def _alias(holder: str, name: str) -> Any:
@@ -34,7 +36,7 @@ class Handle:
 
     def _deactivate(self) -> None:
         if self._enabled:
-            session.restore_torch()
+            restore.restore_torch()
 
     def _disable_casts(self) -> contextlib.AbstractContextManager[None]:
         return casts.suspended()
@@ -70,7 +72,7 @@ class LossScaler:
     _unskipped = _alias("_scaler", "clean_passes")
     _overflow_buf = _alias("_scaler", "overflow")
 
-    def __init__(self, scaler: Scaler) -> None:
+    def __init__(self, scaler: CoreScaler) -> None:
         self._scaler = scaler
         self.dynamic = scaler.dynamic
 
@@ -84,6 +86,14 @@ class LossScaler:
     @_scale_seq_len.setter
     def _scale_seq_len(self, window: int) -> None:
         self._scaler.settings = self._scaler.settings._replace(window=int(min(window, 2**31 - 1)))
+
+    @property
+    def _max_loss_scale(self) -> float:
+        return self._scaler.settings.ceiling
+
+    @property
+    def _min_loss_scale(self) -> float | None:
+        return self._scaler.scaling.minimum
 
     @property
     def _has_overflow(self) -> bool:
@@ -135,40 +145,38 @@ _amp_state = AmpState()
 class Stash:
     """`optimizer._amp_stash`."""
 
-    def __init__(self, binding: Binding) -> None:
-        self._binding = binding
+    def __init__(self, record: OptimizerRecord) -> None:
+        self._record = record
         self.lazy_init_called = True  # masters exist from `initialize` on
 
     @property
     def already_patched(self) -> bool:
-        return self._binding.ledger.skip_pending()
+        return self._record.skips.skip_pending()
 
     @property
     def all_fp16_params(self) -> list[Tensor]:
-        roster = self._binding.refresh()
-        return roster.weights + [param for param in roster.direct if param.element_size() == 2]
+        table = upkeep.follow_edits(self._record)
+        return table.weights + [param for param in table.plain if param.element_size() == 2]
 
     @property
     def all_fp32_from_fp16_params(self) -> list[Tensor]:
-        return list(self._binding.refresh().masters)
+        return list(upkeep.follow_edits(self._record).masters)
 
     @property
     def all_fp32_from_fp32_params(self) -> list[Tensor]:
-        return [param for param in self._binding.refresh().direct if param.dtype == torch.float32]
+        return [param for param in upkeep.follow_edits(self._record).plain if param.dtype == torch.float32]
 
     all_fp32_params = all_fp32_from_fp32_params
 
     def _settle(self) -> None:
-        self._binding.refresh()
+        upkeep.follow_edits(self._record)
 
 
-def add_private_names(optimizer: Any, binding: Binding) -> None:
-    layers = attach.layers(optimizer)
-    stash = vars(layers[-1]).get("_amp_stash") or Stash(binding)
+def add_private_names(optimizer: Any, record: OptimizerRecord) -> None:
+    layers = wrapper_chain(optimizer)
+    stash = vars(layers[-1]).get("_amp_stash") or Stash(record)
     for layer in layers:
-        vars(layer).update(
-            _amp_stash=stash,
-            _lazy_init_maybe_master_weights=stash._settle,
-            _amp_lazy_init=stash._settle,
-            _master_params_to_model_params=binding.masters_to_weights,
-        )
+        methods.put(layer, "_amp_stash", stash)
+        methods.put(layer, "_lazy_init_maybe_master_weights", stash._settle)
+        methods.put(layer, "_amp_lazy_init", stash._settle)
+        methods.put(layer, "_master_params_to_model_params", partial(upkeep.masters_to_weights, record))

@@ -8,10 +8,11 @@ from typing import Any
 
 from torch import nn
 
-from shim.core import attach, session
-from shim.core.binding import Binding
+from shim.core import session
+from shim.core.loop import takeover
+from shim.core.loop.record import OptimizerRecord, is_optimizer, wrapper_chain
 from shim.core.policy import OptionError
-from shim.core.scaler import Scaler
+from shim.core.scaling.scaler import LossScaler
 
 
 def _members(value: Any) -> list[Any]:
@@ -34,7 +35,7 @@ def models(value: Any, name: str = "models") -> list[nn.Module]:
 def optimizers(value: Any) -> list[Any]:
     found = _members(value)
     for item in found:
-        if not attach.is_optimizer(item):
+        if not is_optimizer(item):
             raise TypeError(
                 "optimizers must be an optimizer (anything with param_groups and step), or a list, tuple or dict of "
                 f"them, not {type(item).__name__}."
@@ -59,14 +60,16 @@ def require_initialized(function: str) -> None:
         )
 
 
-def bindings(function: str, given: list[Any]) -> list[Binding]:
-    """The optimizers' bindings. Those that were initialized with `enabled=False` have none."""
+def records(function: str, given: list[Any]) -> list[OptimizerRecord]:
+    """The optimizers' records. Those that were initialized with `enabled=False` have none."""
     require_initialized(function)
     state, found = session.current, {}
     for optimizer in given:
-        if (binding := attach.find(optimizer)) is not None:
-            found[id(binding)] = binding
-        elif state.enabled and not any(layer in state.bypassed for layer in attach.layers(optimizer)):
+        if (record := takeover.find_or_adopt(optimizer)) is not None:
+            found[id(record)] = record
+        elif state.enabled and not any(
+            layer is other for layer in wrapper_chain(optimizer) for other in state.bypassed
+        ):
             raise OptionError(
                 f"amp.{function} got an instance of {type(optimizer).__name__} that was never initialized. Pass it to "
                 "amp.initialize(model, optimizer, ...) first; a copy of an optimizer needs that too."
@@ -78,10 +81,14 @@ class LossIdError(OptionError, IndexError):
     """Apex raised IndexError here."""
 
 
-def scaler(found: list[Binding], loss_id: Any) -> Scaler:
+def scalers_of(found: list[OptimizerRecord]) -> list[LossScaler]:
     """Where optimizers have different settings, a dynamic scale is the one that is safe for all."""
-    choices = [binding.scalers for binding in found] or [session.current.scalers]
-    scalers = next((choice for choice in choices if choice[0].dynamic), choices[0])
+    choices = [record.scalers for record in found] or [session.current.scalers]
+    return next((choice for choice in choices if choice[0].dynamic), choices[0])
+
+
+def scaler(found: list[OptimizerRecord], loss_id: Any) -> LossScaler:
+    scalers = scalers_of(found)
     if not hasattr(loss_id, "__index__") or operator.index(loss_id) not in range(len(scalers)):
         raise LossIdError(
             f"loss_id={loss_id!r} is not valid. The choices are {', '.join(map(str, range(len(scalers))))}, since "

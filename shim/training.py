@@ -10,10 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shim import arguments
-from shim.core import attach, clipping, passes, session, setup, stock_clipping
-from shim.core.capture import CapturedStep
+from shim import arguments, torch_clip_patch
+from shim.core import session
+from shim.core.loop import backward as passes
+from shim.core.loop import clip as clipping
+from shim.core.loop import initialize as setup
+from shim.core.loop import step as stepping
+from shim.core.loop import takeover, upkeep
+from shim.core.loop.record import find
 from shim.core.policy import OptionError
+from shim.core.weights import masters
+from shim.graphs.step import CapturedStep
 from shim.kernels.settings import Slot
 
 
@@ -22,14 +29,14 @@ def _check_loss(loss: Any) -> None:
         raise TypeError(f"The loss must be a tensor, not {type(loss).__name__}. Add up several losses first.")
 
 
-def _bypassed(optimizers: list[Any], bindings: list[Any]) -> bool:
+def _bypassed(optimizers: list[Any], records: list[Any]) -> bool:
     """Whether these optimizers, or with none the process, were initialized with `enabled=False`."""
-    if 0 < len(bindings) < len(optimizers) and any(attach.peek(optimizer) is None for optimizer in optimizers):
+    if 0 < len(records) < len(optimizers) and any(find(optimizer) is None for optimizer in optimizers):
         raise OptionError(
             "Some of these optimizers were initialized with enabled=False, and would get scaled gradients. "
             "Give them a loss of their own, or initialize all of them alike."
         )
-    return not bindings and (bool(optimizers) or not session.current.enabled)
+    return not records and (bool(optimizers) or not session.current.enabled)
 
 
 @contextlib.contextmanager
@@ -46,47 +53,85 @@ def scale_loss(
     On exit the gradients are unscaled and added to those of earlier passes. If they overflowed, the scale is
     lowered and the next step of each of `optimizers` is skipped.
 
-    `loss_id` picks one of the `num_losses` scalers. `model` has its gradients unscaled too, for a model that no
-    optimizer owns. `delay_unscale` leaves the gradients scaled until a later pass without it.
-    `delay_overflow_check` unscales them, but neither moves the scale nor skips a step.
+    Args:
+        loss: A tensor.
+        optimizers: Every initialized optimizer that will use these gradients: one, or a list, tuple or dict.
+        loss_id: Which of the `num_losses` scales to use.
+        model: A model that no optimizer owns, whose gradients are unscaled too.
+        delay_unscale: Leave the gradients scaled until a later pass without this option.
+        delay_overflow_check: Unscale, but neither move the scale nor skip a step.
     """
     arguments.require_initialized("scale_loss")
     given = arguments.optimizers(optimizers)
-    bindings = arguments.bindings("scale_loss", given)
-    if _bypassed(given, bindings):
+    records = arguments.records("scale_loss", given)
+    if _bypassed(given, records):
         yield loss
         return
     _check_loss(loss)
-    scaler, models = arguments.scaler(bindings, loss_id), arguments.models(model, "model")
-    if not bindings and not models:
+    scaler, models = arguments.scaler(records, loss_id), arguments.models(model, "model")
+    if not records and not models:
         raise OptionError("amp.scale_loss got no optimizer and no model, so nothing would be unscaled. Pass either.")
-    if any(binding.fuses_stock for binding in bindings):
-        stock_clipping.install(master_params)
-    with passes.scaled(loss, scaler, bindings, models, delay_unscale, delay_overflow_check) as scaled:
+    session.current.use(arguments.scalers_of(records))
+    if not torch_clip_patch.clip_on_kernels.is_applied and any(map(stepping.fuses_stock, records)):
+        torch_clip_patch.clip_on_kernels.apply()  # again, after `handle._deactivate()`
+    with passes.scaled(loss, scaler, records, models, delay_unscale, delay_overflow_check) as scaled:
         yield scaled
 
 
 def grad(loss: Tensor, inputs: Any, optimizers: Any = (), loss_id: int = 0, **autograd_options: Any) -> tuple[Any, ...]:
     """`torch.autograd.grad` with loss scaling. The gradients come back unscaled, in float32 for half inputs.
 
-    An overflow lowers the scale and skips the next step of each of `optimizers`.
+    Args:
+        loss: A tensor.
+        inputs: The tensor or tensors to differentiate by.
+        optimizers: Those whose next step an overflow skips. It also lowers the scale.
+        loss_id: Which of the `num_losses` scales to use.
+        **autograd_options: For `torch.autograd.grad`, such as `create_graph`.
     """
     given = arguments.optimizers(optimizers)
-    bindings = arguments.bindings("grad", given)
+    records = arguments.records("grad", given)
     inputs = [inputs] if isinstance(inputs, Tensor) else list(inputs)
-    if _bypassed(given, bindings):
+    if _bypassed(given, records):
         return torch.autograd.grad(loss, inputs, **autograd_options)
     _check_loss(loss)
-    return passes.grad(loss, inputs, arguments.scaler(bindings, loss_id), bindings, autograd_options)
+    return passes.grad(loss, inputs, arguments.scaler(records, loss_id), records, autograd_options)
 
 
 def master_params(optimizer: Any) -> Iterator[Tensor]:
-    """The tensors that the optimizer updates, in order: float32 masters in place of half parameters."""
+    """The tensors that the optimizer updates, in order: float32 masters in place of half parameters.
+
+    Args:
+        optimizer: An optimizer, or a list, tuple or dict of them.
+    """
+    listing = _updated_by(optimizer)
+    torch_clip_patch.note_listing(listing, optimizer)
+    return listing
+
+
+def _updated_by(optimizer: Any) -> Iterator[Tensor]:
     given = arguments.optimizers(optimizer)
-    for binding in map(attach.find, given):
-        if binding is not None and binding.policy.masters:
-            binding.show_masters()
+    for record in map(takeover.find_or_adopt, given):
+        if record is not None and record.policy.masters:
+            upkeep.show_masters(record)
     yield from setup.parameters_of(given)
+
+
+def named_master_params(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """As `model.named_parameters()`, with its float32 master in place of each half parameter that an optimizer has.
+
+    Between `scale_loss` and `step`, `.grad` is the true gradient of each parameter that the block's optimizers own.
+    That of any other parameter is still scaled.
+
+    Args:
+        model: A model at any level, initialized or not.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"amp.named_master_params takes a model, not {type(model).__name__}, which has no names.")
+    named = list(model.named_parameters())
+    for record in session.current.records:
+        if record.policy.masters and any(id(param) in record.table.trained_ids for _, param in named):
+            upkeep.show_masters(record)
+    return ((name, masters.master_of(param)) for name, param in named)
 
 
 def clip_grad_norm_(
@@ -94,26 +139,38 @@ def clip_grad_norm_(
 ) -> Tensor:
     """`torch.nn.utils.clip_grad_norm_(amp.master_params(optimizer), ...)`, on shim's kernels. Returns the total norm.
 
-    Several optimizers are clipped as one. Only the 2-norm without `error_if_nonfinite` takes the fast path.
+    Args:
+        optimizer: An initialized optimizer. Several, in a list, tuple or dict, are clipped as one.
+        max_norm: The norm that the gradients are shrunk to if theirs is larger.
+        norm_type: The order of the norm. Any but 2 runs torch's own code.
+        error_if_nonfinite: Raise if the norm is not finite, as it is after every overflow. Runs torch's own code.
     """
     given = arguments.optimizers(optimizer)
     if not float(max_norm) >= 0:
         raise OptionError(f"max_norm={max_norm!r} is not valid. Pass a number that is not negative.")
-    bindings = arguments.bindings("clip_grad_norm_", given)
-    _bypassed(given, bindings)
-    return clipping.clip_norm(given, bindings, float(max_norm), float(norm_type), error_if_nonfinite)
+    records = arguments.records("clip_grad_norm_", given)
+    _bypassed(given, records)
+    return clipping.clip_norm(given, records, float(max_norm), float(norm_type), error_if_nonfinite)
 
 
 def weights_to_masters(optimizer: Any) -> None:
-    """Call after editing half weights through `.data`. Elements that did not change keep their master's precision."""
-    for binding in arguments.bindings("weights_to_masters", arguments.optimizers(optimizer)):
-        binding.refresh().follow(everything=True)
+    """Call after editing half weights through `.data`. Elements that did not change keep their master's precision.
+
+    Args:
+        optimizer: An initialized optimizer, or a list, tuple or dict of them.
+    """
+    for record in arguments.records("weights_to_masters", arguments.optimizers(optimizer)):
+        upkeep.follow_edits(record, everything=True)
 
 
 def masters_to_weights(optimizer: Any) -> None:
-    """Call after editing masters, to have the model use them before the next step."""
-    for binding in arguments.bindings("masters_to_weights", arguments.optimizers(optimizer)):
-        binding.masters_to_weights()
+    """Call after editing masters, to have the model use them before the next step.
+
+    Args:
+        optimizer: An initialized optimizer, or a list, tuple or dict of them.
+    """
+    for record in arguments.records("masters_to_weights", arguments.optimizers(optimizer)):
+        upkeep.masters_to_weights(record)
 
 
 @dataclass(frozen=True)
@@ -130,21 +187,29 @@ def status(optimizer: Any, loss_id: int = 0) -> Status:
     """The loss scale and the optimizer's step counts, for loggers and schedulers. Waits for the device.
 
     With `enabled=False` the scale is 1 and steps are not counted.
+
+    Args:
+        optimizer: An initialized optimizer.
+        loss_id: Which of the `num_losses` scales to report.
     """
-    bindings = arguments.bindings("status", arguments.optimizers([optimizer]))
-    if not bindings:
+    records = arguments.records("status", arguments.optimizers([optimizer]))
+    if not records:
         return Status(1.0, 0, 0, False)
-    scale, slots = arguments.scaler(bindings, loss_id).value, bindings[0].ledger.read()
+    scale, slots = arguments.scaler(records, loss_id).value, records[0].skips.read()
     return Status(scale, slots[Slot.TAKEN], slots[Slot.SKIPPED], slots[Slot.STREAK] > 0)
 
 
 def capture(step: Callable[..., Any], warmup: int = 3, enabled: bool = True) -> Callable[..., Any]:
     """Run a training step as a CUDA graph.
 
-    `step` takes CUDA tensors, does everything from `zero_grad` to `optimizer.step`, and may return tensors. Each call
-    of the result is one such step: the first `warmup` calls for each input shape run it, later ones replay it.
-    Skips, the loss scale and the optimizers' settings stay live. Python code inside `step` is not replayed, so keep
-    schedulers, logging and `.item()` outside. With `enabled=False`, `step` comes back as it is.
+    Each call of the result is one step. Skips, the loss scale and the optimizers' settings stay live. Python code
+    inside `step` is not replayed, so keep schedulers, logging and `.item()` outside.
+
+    Args:
+        step: A function or method that takes CUDA tensors, does everything from `zero_grad` to `optimizer.step`, and
+            may return tensors.
+        warmup: How many calls for each input shape run `step` itself, before the replays begin.
+        enabled: With False, `step` comes back as it is.
     """
     warmup = arguments.integer("warmup", warmup, 1)
     if not enabled:

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from shim.core import ledger
+from shim.core.scaling import skips
 
 pytest.register_assert_rewrite("tests.faults.runs")
 
@@ -15,7 +15,7 @@ pytest.register_assert_rewrite("tests.faults.runs")
 def place(request, monkeypatch):
     """A device. "cpu-as-gpu" leaves skipping to the kernels, as on a GPU, so that this path is tested without one."""
     if request.param == "cpu-as-gpu":
-        monkeypatch.setattr(ledger, "free_to_read", lambda device: False)
+        monkeypatch.setattr(skips, "host_can_read", lambda device: False)
     return request.param.partition("-")[0]
 
 

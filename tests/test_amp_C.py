@@ -83,7 +83,57 @@ def test_adam_without_bias_correction(device, flag):
     assert [weight.item(), mean.item(), variance.item()] == pytest.approx([0.75, 0.5, 1.0])
 
 
-@pytest.mark.parametrize("name", ["lamb", "lamb_stage1_cuda", "lamb_stage2_cuda"])
+def test_squares_that_overflow_set_the_flag_unless_unscaling_saves_them(device, flag):
+    huge = [[torch.full((4,), 1e20, device=device)]]
+    total, _ = apply(amp_C.multi_tensor_unscale_l2norm, flag, huge, torch.tensor([1e-10], device=device))
+    assert (total.item(), flag.item()) == (pytest.approx(2e10), 0)
+    total, _ = apply(amp_C.multi_tensor_l2norm, flag, huge)
+    assert (total.item(), flag.item()) == (float("inf"), 1)
+
+
+@pytest.mark.parametrize("with_master", [False, True])
+def test_capturable_adam_unscales_and_obeys_the_flag(device, flag, with_master):
+    grad, weight, mean, variance, master = (
+        torch.full((1,), value, device=device) for value in (8.0, 1.0, 0.0, 0.0, 1.0)
+    )
+    lists = [[grad], [weight], [mean], [variance], [master]][: 4 + with_master]
+    operation = amp_C.multi_tensor_adam_capturable_master if with_master else amp_C.multi_tensor_adam_capturable
+    lr, step, inv_scale = (torch.tensor([value], device=device) for value in (0.25, 1, 0.5))
+    seen = []
+    for skip in 1, 0:
+        grad.fill_(8)
+        apply(operation, flag.fill_(skip), lists, lr, 0.75, 0.75, 0.0, step, 1, 1, 0.0, inv_scale)
+        seen += [weight.item(), mean.item()]
+    assert seen == pytest.approx([1, 0, 0.75, 1])
+    assert (grad.item(), master.item()) == (4, pytest.approx(0.75 if with_master else 1))
+
+
+def test_lamb_clips_by_the_given_norm_and_scales_to_the_weights(device, flag):
+    grad, weight, mean, variance = (torch.full((4,), value, device=device) for value in (8.0, 2.0, 0.0, 0.0))
+    lists, norm = [[grad], [weight], [mean], [variance]], torch.tensor([16.0], device=device)
+    apply(amp_C.multi_tensor_lamb, flag, lists, 0.25, 0.5, 0.5, 0.0, 1, 1, 0.1, 1, 1, norm, 2.0)
+    assert [weight[0].item(), mean[0].item()] == pytest.approx([1.5, 0.5])
+
+
+@pytest.mark.parametrize(
+    ("start", "overflows", "scales"),
+    [
+        (8.0, "11110100", [8, 4, 2, 1, 1, 1, 1, 2]),
+        (8.0, "01010000", [8, 8, 8, 8, 8, 16, 16, 32]),
+        (2.0**-125, "111", [2.0**-125, 2.0**-126, 0]),
+        (2.0**127, "00", [2.0**127] * 2),
+    ],
+)
+def test_hysteresis_backs_off_from_the_second_overflow_in_a_row(device, start, overflows, scales):
+    scale, seen = torch.tensor(start, device=device), []
+    growth, left = torch.tensor(0, device=device).int(), torch.tensor([2], device=device).int()
+    for overflow in overflows:
+        found_inf = torch.tensor([float(overflow)], device=device)
+        seen.append(amp_C.update_scale_hysteresis(scale, growth, left, found_inf, 2.0, 0.5, 2, 2).item())
+    assert seen == scales
+
+
+@pytest.mark.parametrize("name", ["lamb_stage1_cuda", "lamb_stage2_cuda"])
 def test_lamb_points_to_the_optimizer(name):
     with pytest.raises(NotImplementedError, match=f"multi_tensor_{name} .*FusedLAMB"):
         getattr(amp_C, f"multi_tensor_{name}")(65536, None, [])

@@ -11,8 +11,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import shim as amp
-from shim.core import session
-from shim.diagnosis import _watched
+from shim.core import events
+from shim.diagnosis import _verdicts, _watched
 from shim.diagnosis.backward import PATIENCE
 from shim.diagnosis.findings import PRINTS_PER_KIND
 from tests.faults.runs import Run, assert_same, sgd, steep
@@ -272,7 +272,7 @@ def test_removal_leaves_nothing_running_and_keeps_the_findings(run, monkeypatch)
     run.backward(pending, optimizer)
     run.train(model, optimizer)
     assert [(f.kind, f.count) for f in diagnosis.findings] == [("scale", 1)]
-    assert session.current.observers == []
+    assert _verdicts not in events.listeners
     assert amp.diagnose(model) is not diagnosis
 
 
@@ -317,7 +317,7 @@ def test_ruined_statistics_are_blamed_in_evaluation(device):
     assert set(found(diagnosis)) == {("statistics", "0")}
 
 
-@pytest.mark.parametrize("form", ["compile", "script"])
+@pytest.mark.parametrize("form", [pytest.param("compile", marks=pytest.mark.needs_torch(2, 8)), "script"])
 def test_of_compiled_code_it_still_names_the_parameters(form, run):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*torch.jit.* is deprecated")

@@ -2,6 +2,7 @@
 
 import re
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
@@ -61,3 +62,10 @@ def test_impossible_sizes_are_refused():
         Space(cells=1)
     with pytest.raises(ValueError, match="from 2 to 898"):
         batches(halves(8, "cpu")[0], 1000, seed=0)
+
+
+def test_the_script_of_2019_trains_under_shim_run():
+    command = [sys.executable, "-m", "shim", "run", EXAMPLES / "apex_2019.py"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True, cwd=EXAMPLES.parent)
+    assert float(re.search(r"top-3 accuracy ([\d.]+)%", done.stdout)[1]) > 90
+    assert "numpy.float" in done.stderr

@@ -3,6 +3,7 @@
 To promise something new, add its line here.
 """
 
+import importlib
 import inspect
 import pkgutil
 import re
@@ -14,6 +15,7 @@ import torch
 
 import shim
 from shim.__main__ import main
+from shim.alias.names import MODULES
 
 API = {
     "shim": """
@@ -44,6 +46,7 @@ API = {
         scale_loss(loss, optimizers, loss_id=0, model=None, delay_unscale=False, delay_overflow_check=False)
         state_dict(destination=None)
         status(optimizer, loss_id=0)
+        to_grad_scaler_state(state_dict, loss_id=0)
         weights_to_masters(optimizer)
         __version__
         _initialize.applier(value, fn)
@@ -71,6 +74,49 @@ API = {
             set_grad_none=True)
         FusedSGD(params, lr=None, momentum=0, dampening=0, weight_decay=0, nesterov=False, wd_after_momentum=False,
             materialize_master_grads=True, set_grad_none=False)
+        FusedMixedPrecisionLamb(params, lr=0.001, step=0, bias_correction=True, betas=(0.9, 0.999), eps=1e-06,
+            weight_decay=0.01, amsgrad=False, adam_w_mode=True, grad_averaging=True, max_grad_norm=1.0,
+            use_nvlamb=False, reduced_precision_dtype=None)
+        FP16_Optimizer(init_optimizer, static_loss_scale=1.0, dynamic_loss_scale=False, dynamic_loss_args=None,
+            verbose=True)
+    """,
+    "shim.optimizers.transformers_adamw": """
+        AdamW(params, lr=0.001, betas=(0.9, 0.999), eps=1e-06, weight_decay=0.0, correct_bias=True,
+            no_deprecation_warning=False)
+    """,
+    "shim.contrib.optimizers": """
+        FusedAdam(params, lr=0.001, bias_correction=True, betas=(0.9, 0.999), eps=1e-08, eps_inside_sqrt=False,
+            weight_decay=0.0, max_grad_norm=0.0, amsgrad=False, use_mt=False, amp_scale_adjustment=1.0)
+        FusedLAMB
+        FP16_Optimizer
+    """,
+    "shim.contrib.clip_grad": """
+        clip_grad_norm_(parameters, max_norm, norm_type=2.0, error_if_nonfinite=False)
+    """,
+    "shim.contrib.group_norm": """
+        GroupNorm(num_groups, num_channels, eps=1e-05, affine=True, device=None, dtype=None, act=None)
+    """,
+    "shim.contrib.layer_norm": """
+        FastLayerNorm(hidden_size, eps=1e-05, memory_efficient=False)
+        layer_norm.FastLayerNormFN.forward(ctx, x, gamma, beta, epsilon, memory_efficient=False)
+    """,
+    "shim.contrib.xentropy": """
+        SoftmaxCrossEntropyLoss.apply(logits, labels, smoothing=0.0, padding_idx=0, half_to_float=False)
+    """,
+    "shim.mlp": """
+        MLP(mlp_sizes, bias=True, activation="relu")
+        MlpFunction.apply
+        mlp_function(bias, activation, input, *parameters)
+    """,
+    "shim.reparameterization": """
+        apply_weight_norm(module, name="", dim=0, hook_child=True)
+        remove_weight_norm(module, name="", remove_all=False)
+    """,
+    "shim.fused_layer_norm_cuda": """
+        forward_affine
+        backward_affine
+        rms_forward_affine
+        rms_backward_affine
     """,
     "shim.parallel": """
         LARC
@@ -152,6 +198,9 @@ API = {
         multi_tensor_unscale_l2norm(chunk_size, flag, tensor_lists, inv_scale, per_tensor=False)
         multi_tensor_adam(chunk_size, flag, tensor_lists, lr, beta1, beta2, epsilon, step, mode, bias_correction,
             weight_decay)
+        multi_tensor_adam_capturable
+        multi_tensor_adam_capturable_master
+        update_scale_hysteresis
         multi_tensor_lamb
         multi_tensor_lamb_stage1_cuda
         multi_tensor_lamb_stage2_cuda
@@ -186,6 +235,12 @@ def accepts_every_call_of(function, pinned):
 def test_a_public_name_is_as_it_was(name):
     value = pkgutil.resolve_name(name)
     assert ENTRIES[name] is None or accepts_every_call_of(value, ENTRIES[name]), inspect.signature(value)
+
+
+@pytest.mark.parametrize("ours", [ours for ours, _ in MODULES.values()])
+def test_every_module_that_stands_in_for_apex_has_promised_names(ours):
+    assert any(f"{module}.".startswith(f"{ours}.") for module in API)
+    assert importlib.import_module(ours).__doc__
 
 
 @pytest.mark.parametrize(

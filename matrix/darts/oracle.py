@@ -29,6 +29,7 @@ class Reference:
     validation: Batch
     gradients: dict[int, Tensor]  #: flat, by order
     correction: Tensor  #: the Hessian's part of the second-order gradient
+    weight_gradient: Tensor  #: flat, of the training loss
 
 
 @contextlib.contextmanager
@@ -70,11 +71,12 @@ def reference(space: Space, device: str, *, size: int, batch: int, steps: int) -
         for name, w in weights.items()
     }
     direct, direction = gradients_at(model, ahead, validation)
-    reach = RADIUS / torch.nn.utils.get_total_norm(direction.values())
+    reach = RADIUS / torch.stack([part.norm() for part in direction.values()]).norm()
     plus, minus = (
         gradients_at(model, {name: w + move * direction[name] for name, w in weights.items()}, train)[0]
         for move in (reach, -reach)
     )
     correction = -LR * (plus - minus) / (2 * reach)
     gradients = {1: gradients_at(model, weights, validation)[0], 2: direct + correction}
-    return Reference(space, model.state_dict(), sgd.state_dict(), train, validation, gradients, correction)
+    flat_slope = torch.cat([gradient.flatten() for gradient in slope.values()])
+    return Reference(space, model.state_dict(), sgd.state_dict(), train, validation, gradients, correction, flat_slope)

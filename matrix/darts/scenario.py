@@ -13,6 +13,7 @@ from torch import Tensor
 import shim as amp
 from examples.darts.network import Network, Space
 from examples.darts.search import ARCHITECTURE, Search, flatten
+from shim.torch_private.versions import casting_loaded_state
 
 from .oracle import Reference, reference
 
@@ -45,7 +46,8 @@ def network(start: Reference, form: str) -> Network:
 
 def resume(start: Reference, level: str, form: str, kind: type[Search] = Search, **options: Any) -> Search:
     search = kind(network(start, form), level, **options)
-    search.sgd.load_state_dict(copy.deepcopy(start.sgd_state))
+    with casting_loaded_state():  # to half, at O3
+        search.sgd.load_state_dict(copy.deepcopy(start.sgd_state))
     return search
 
 

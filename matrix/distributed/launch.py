@@ -19,7 +19,7 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
-from shim.core import session
+from shim.core.loop import restore
 
 GRACE = 2.0  # seconds that the other ranks get to report once one has failed
 
@@ -137,7 +137,7 @@ def _answer(call):
             warnings.simplefilter("error")
             warnings.filterwarnings("ignore", "Attempting to run cuBLAS")  # torch, in a process's first backward
             result = function(*args, **kwargs)
-        session.reset()
+        restore.reset()
         return pickle.dumps((result, None))
     except BaseException:  # pytest's own failures are no Exception
         return pickle.dumps((None, f"raised:\n{traceback.format_exc()}"))

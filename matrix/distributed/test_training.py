@@ -11,7 +11,7 @@ import shim as amp
 from matrix.distributed.oracle import expected
 from matrix.distributed.scenario import FIRST_SCALE, Net, Scenario, batch, loss_of, snapshot
 from matrix.distributed.subject import Subject, train
-from shim.core import session
+from shim.core.loop import restore
 
 STEPS = 4
 LEVELS = ("O1", "O2")
@@ -116,7 +116,7 @@ def resumed(device, scenario):
     torch.save([subject.model.state_dict(), subject.optimizer.state_dict(), amp.state_dict()], file)
     contents = [file.getvalue()]
     dist.broadcast_object_list(contents, src=0)
-    session.reset()
+    restore.reset()
 
     subject = Subject(device, scenario, seed=7)
     states = torch.load(io.BytesIO(contents[0]), weights_only=True)

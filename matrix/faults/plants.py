@@ -4,13 +4,16 @@ import torch
 
 import shim
 from shim import arguments, kernels
-from shim.core import attach, bulk, masters, passes, session, stepping
-from shim.core.binding import Binding
-from shim.core.gradients import Gradients
-from shim.core.ledger import Ledger
-from shim.core.master_grads import MasterGrads
-from shim.core.roster import Roster
-from shim.core.scaler import Scaler
+from shim.core import session, tensor_lists
+from shim.core.grads.master_grads import MasterGrads
+from shim.core.grads.stash import GradStash
+from shim.core.loop import backward as passes
+from shim.core.loop import step as stepping
+from shim.core.loop import takeover
+from shim.core.scaling.scaler import LossScaler
+from shim.core.scaling.skips import SkipState
+from shim.core.weights import masters
+from shim.core.weights.sync import MasterSync
 
 PLANTS = {"cross": [], "sequences": []}
 
@@ -31,12 +34,12 @@ def do_nothing(*args, **kwargs):
 
 @caught_by("cross")
 def skip_reported_but_step_taken(monkeypatch):
-    monkeypatch.setattr(Ledger, "skip_pending", lambda self: False)
+    monkeypatch.setattr(SkipState, "skip_pending", lambda self: False)
 
 
 @caught_by("cross")
 def overflow_skips_only_the_first_optimizer(monkeypatch):
-    @wrap(monkeypatch, Scaler, "update")
+    @wrap(monkeypatch, LossScaler, "update")
     def _(update, self, loss, ledgers):
         update(self, loss, ledgers[:1])
 
@@ -44,20 +47,20 @@ def overflow_skips_only_the_first_optimizer(monkeypatch):
 @caught_by("cross")
 def overflow_skips_every_optimizer(monkeypatch):
     @wrap(monkeypatch, passes, "_conclude")
-    def _(conclude, scaler, loss, bindings, **options):
-        conclude(scaler, loss, list(session.current.bindings), **options)
+    def _(conclude, scaler, loss, records, **options):
+        conclude(scaler, loss, list(session.current.records), **options)
 
 
 @caught_by("cross")
 def every_loss_uses_the_first_scaler(monkeypatch):
     @wrap(monkeypatch, arguments, "scaler")
-    def _(scaler, bindings, loss_id):
-        return scaler(bindings, 0)
+    def _(scaler, records, loss_id):
+        return scaler(records, 0)
 
 
 @caught_by("cross")
 def scale_never_changes(monkeypatch):
-    @wrap(monkeypatch, Scaler, "update")
+    @wrap(monkeypatch, LossScaler, "update")
     def _(update, self, *args):
         before = self.scale.clone()
         update(self, *args)
@@ -74,7 +77,7 @@ def only_inf_counts_as_overflow(monkeypatch):
 
 @caught_by("cross")
 def accumulation_lost_without_masters(monkeypatch):
-    @wrap(monkeypatch, Gradients, "close")
+    @wrap(monkeypatch, GradStash, "close")
     def _(close, self, *args):
         self.earlier = [None] * len(self.earlier)
         return close(self, *args)
@@ -84,22 +87,22 @@ def accumulation_lost_without_masters(monkeypatch):
 def accumulation_lost_on_masters(monkeypatch):
     @wrap(monkeypatch, MasterGrads, "accumulate")
     def _(accumulate, self, targets, *args):
-        bulk.clear_grads(targets)
+        tensor_lists.clear_grads(targets)
         accumulate(self, targets, *args)
 
 
 @caught_by("cross")
 def master_gradients_outlive_the_step(monkeypatch):
-    monkeypatch.setattr(Binding, "clear_master_grads_after_step", do_nothing)
+    monkeypatch.setattr(stepping, "_clear_master_grads", do_nothing)
 
 
 @caught_by("cross")
 def masters_never_copied_down(monkeypatch):
-    @wrap(monkeypatch, stepping, "step")
-    def _(step, binding, *args):
-        before = [weight.detach().clone() for weight in binding.roster.weights]
-        step(binding, *args)
-        for weight, value in zip(binding.roster.weights, before, strict=False):
+    @wrap(monkeypatch, stepping, "_fused_step")
+    def _(step, record, *args):
+        before = [weight.detach().clone() for weight in record.table.weights]
+        step(record, *args)
+        for weight, value in zip(record.table.weights, before, strict=False):
             weight.data.copy_(value)
 
 
@@ -110,7 +113,7 @@ def checkpoints_round_the_masters(monkeypatch):
 
 @caught_by("cross")
 def checkpoints_round_the_optimizer_state(monkeypatch):
-    @wrap(monkeypatch, attach, "_after_loading")
+    @wrap(monkeypatch, takeover, "_after_loading")
     def _(after_loading, optimizer):
         after_loading(optimizer)
         for state in optimizer.state.values():
@@ -125,28 +128,28 @@ def scalers_start_afresh_on_resume(monkeypatch):
 
 @caught_by("cross")
 def added_group_is_dropped(monkeypatch):
-    monkeypatch.setattr(attach, "_add_param_group", do_nothing)
+    monkeypatch.setattr(takeover, "_add_param_group", do_nothing)
 
 
 @caught_by("cross")
 def deferred_clipping_misses_the_step(monkeypatch):
     @wrap(monkeypatch, stepping, "_fused_step")
-    def _(fused_step, binding):
-        binding.master_grads.factor = None
-        return fused_step(binding)
+    def _(fused_step, record, *args):
+        record.master_grads.pending_clip = None
+        return fused_step(record, *args)
 
 
 @caught_by("sequences")
 def stale_master_undoes_an_edit(monkeypatch):
-    @wrap(monkeypatch, Roster, "follow")
-    def _(follow, self, everything=False, on_trial=False):
+    @wrap(monkeypatch, MasterSync, "pull_weight_edits")
+    def _(follow, self, everything=False, final=False):
         if everything:
             follow(self, everything)
 
 
 @caught_by("sequences")
 def exception_loses_earlier_gradients(monkeypatch):
-    @wrap(monkeypatch, Gradients, "abandon")
+    @wrap(monkeypatch, GradStash, "abandon")
     def _(abandon, self):
         self.earlier = [None] * len(self.earlier)
         abandon(self)

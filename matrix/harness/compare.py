@@ -10,7 +10,7 @@ from matrix.harness.oracle import Near, Oracle
 from matrix.harness.program import Setup
 from matrix.harness.subject import Subject
 from shim import kernels
-from shim.core import session
+from shim.core.loop import restore
 
 
 class MismatchError(AssertionError):
@@ -26,7 +26,7 @@ def check(setup: Setup, calls: Sequence[methodcaller], backend: str) -> None:
             subject = Subject(setup)
             seen = [call(subject) for call in calls]
     finally:
-        session.reset()
+        restore.reset()
     compare(calls, expected, seen)
 
 

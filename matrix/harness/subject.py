@@ -11,7 +11,8 @@ import torch
 import shim as amp
 from matrix.harness import program
 from matrix.harness.program import OPTIMIZERS, Loss, Poison, Setup, Toy
-from shim.core import session
+from shim.core.loop import restore
+from shim.torch_private.versions import casting_loaded_state
 
 
 class AbandonedBatchError(Exception):
@@ -169,7 +170,7 @@ class Subject:
         file = io.BytesIO()
         torch.save([[each.state_dict() for each in (*self.models, *self.optimizers)], amp.state_dict()], file)
         trained = [weight.requires_grad for model in self.models for weight in model.parameters()]
-        session.reset()
+        restore.reset()
 
         file.seek(0)
         states, scalers = torch.load(file, weights_only=True)
@@ -178,8 +179,10 @@ class Subject:
             weight.requires_grad_(on)
         if not load_first:
             self._initialize()
-        for each, state in zip((*self.models, *self.optimizers), states, strict=True):
-            each.load_state_dict(state)
+        # Before initialize, O3's half state meets float32 parameters.
+        with casting_loaded_state() if load_first else contextlib.nullcontext():
+            for each, state in zip((*self.models, *self.optimizers), states, strict=True):
+                each.load_state_dict(state)
         if load_first:
             self._initialize()
         amp.load_state_dict(scalers)

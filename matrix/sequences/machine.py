@@ -18,7 +18,7 @@ from matrix.harness.oracle import Oracle
 from matrix.harness.program import OPTIMIZERS, ROWS, Poison, Setup, Toy
 from matrix.harness.subject import Subject
 from shim import kernels
-from shim.core import session
+from shim.core.loop import restore
 
 #: Hypothesis draws an index, and a rule takes it modulo the number of things that there are at the time.
 indexes = st.integers(0, 5)
@@ -64,7 +64,7 @@ class Training(RuleBasedStateMachine):
         self.seeds = itertools.count(self.setup.models)  # of weights that no model has had
         self.oracle = Oracle(self.setup)
         self.cleanup.enter_context(kernels.use(backend))
-        self.cleanup.callback(session.reset)
+        self.cleanup.callback(restore.reset)
         self.subject = Subject(self.setup)
 
     def teardown(self):

@@ -14,27 +14,14 @@ import warnings
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
+from .names import AMP_FILES, LEFT_TO_APEX, MODULES
+
 TYPE_CHECKING = False  # importing typing for this would cost each child more than the rest of the file
 if TYPE_CHECKING:
     from collections.abc import Iterator, Sequence
     from importlib.metadata import Distribution, DistributionFinder
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
-
-#: Apex's module -> (ours, the compiled module with which an installed Apex can serve it itself).
-MODULES = {
-    "apex.amp": ("shim", None),
-    "apex.parallel": ("shim.parallel", None),
-    "apex.fp16_utils": ("shim.fp16_utils", None),
-    "apex.optimizers": ("shim.optimizers", "amp_C"),
-    "apex.multi_tensor_apply": ("shim.multi_tensor_apply", "amp_C"),
-    "apex.normalization": ("shim.normalization", "fused_layer_norm_cuda"),
-    "amp_C": ("shim.amp_C", "amp_C"),
-    "apex_C": ("shim.apex_C", "apex_C"),
-}
-
-#: Files of apex.amp that scripts import from. shim has their names at its top level.
-_AMP_FILES = ("apex.amp.amp", "apex.amp.handle")
 
 _SUBPACKAGES = [name.partition(".")[2] for name in MODULES if name.startswith("apex.")]
 
@@ -68,7 +55,7 @@ def _is_current(apex: ModuleSpec | None) -> bool:
     return _is_nvidias(apex) and not _contains(apex, "amp")
 
 
-def _import_shim() -> None:
+def import_shim() -> None:
     """A child may lack the path by which its parent found shim, as when that ran from a checkout."""
     spec = importlib.util.find_spec("shim")
     if spec is not None and spec.origin is not None:
@@ -131,7 +118,7 @@ class _AliasLoader:
         return None
 
     def exec_module(self, placeholder: ModuleType) -> None:
-        _import_shim()
+        import_shim()
         module = sys.modules[placeholder.__name__] = importlib.import_module(self.target)
         # Importing a submodule binds it in its package. Where an object has taken that name (amp._amp_state),
         # the submodule must count as imported already, or the object would be overwritten.
@@ -143,6 +130,8 @@ class _AliasLoader:
 
 def _target(name: str) -> str | None:
     """The module of shim that serves `name`, if any does."""
+    if name in LEFT_TO_APEX and _is_nvidias(apex := _installed("apex")) and _contains(apex, name.partition(".")[2]):
+        return None
     if name in MODULES:
         target, extension = MODULES[name]
         if extension is not None and _installed(extension) is not None:
@@ -150,7 +139,7 @@ def _target(name: str) -> str | None:
             if _is_current(apex) and (name == extension or _contains(apex, name.partition(".")[2])):
                 return None
         return target
-    if name in _AMP_FILES:
+    if name in AMP_FILES:
         return "shim"
     parent, _, child = name.rpartition(".")
     package = sys.modules.get(parent)

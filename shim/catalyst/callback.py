@@ -5,13 +5,13 @@ from __future__ import annotations
 from types import SimpleNamespace
 from typing import Any
 
-import torch.distributed as dist
 from catalyst.callbacks import BackwardCallback, OptimizerCallback
 from catalyst.core.callback import Callback, CallbackOrder
 from catalyst.core.misc import get_original_callback
 from torch.nn.parallel import DistributedDataParallel
 
-from shim.core import attach
+from shim.core.loop.record import find
+from shim.torch_private import versions
 
 
 def members(value: Any) -> list[Any]:
@@ -31,8 +31,8 @@ def _clipping(runner: Any, kind: Any) -> list[Any]:
 def _loss_scales(runner: Any) -> dict[str, float]:
     if not runner.is_train_loader or runner.optimizer is None:
         return {}
-    binding = next(filter(None, map(attach.peek, members(runner.optimizer))), None)  # not a later run's scalers
-    scales = [] if binding is None else [scaler.value for scaler in binding.scalers]
+    record = next(filter(None, map(find, members(runner.optimizer))), None)  # not a later run's scalers
+    scales = [] if record is None else [scaler.value for scaler in record.scalers]
     return {"loss_scale" if len(scales) == 1 else f"loss_scale/{i}": scale for i, scale in enumerate(scales)}
 
 
@@ -73,7 +73,7 @@ class AmpCallback(Callback):
         for model in members(runner.model):
             if isinstance(model, DistributedDataParallel) and model.broadcast_buffers:
                 for buffer in model.buffers():
-                    dist.broadcast(buffer, group=model.process_group, group_src=0)
+                    versions.broadcast_from_first(buffer, model.process_group)
 
     def on_experiment_end(self, runner: Any) -> None:
         while self._lent:

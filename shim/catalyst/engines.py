@@ -22,7 +22,9 @@ import shim
 from shim.catalyst.callback import AmpCallback, callbacks_of, members
 from shim.catalyst.optimizer import AmpOptimizer
 from shim.catalyst.options import split
-from shim.core import attach, policy
+from shim.core import policy
+from shim.core.loop import upkeep
+from shim.core.loop.record import find
 
 
 def _inner(optimizer: Any) -> Any:
@@ -162,9 +164,9 @@ class AmpEngine(Engine):
         holders = {}
         for optimizer in map(_inner, self._optimizers):
             holders.update({master: master for master in shim.master_params(optimizer)})
-            if (binding := attach.peek(optimizer)) is not None:
-                roster = binding.refresh()
-                holders.update(zip(roster.weights, roster.masters, strict=True))
+            if (record := find(optimizer)) is not None:
+                table = upkeep.follow_edits(record)
+                holders.update(zip(table.weights, table.masters, strict=True))
         parameters = [parameters] if isinstance(parameters, torch.Tensor) else parameters
         return list(dict.fromkeys(holders[parameter] for parameter in parameters if parameter in holders))
 

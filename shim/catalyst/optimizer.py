@@ -9,8 +9,7 @@ from accelerate.optimizer import AcceleratedOptimizer
 
 import shim
 from shim import scaler_state
-from shim.core import attach
-from shim.core.binding import Binding
+from shim.core.loop.record import OptimizerRecord, find
 
 _KEY = "amp"
 
@@ -43,23 +42,23 @@ class AmpOptimizer(AcceleratedOptimizer):
     def step_was_skipped(self) -> bool:
         return shim.status(self.optimizer).last_step_skipped
 
-    def _dynamic_binding(self) -> Binding | None:
+    def _dynamic_record(self) -> OptimizerRecord | None:
         """None under a static scale, which is a setting: it is neither saved, nor replaced by another level's."""
-        binding = attach.peek(self.optimizer)
-        return binding if binding is not None and binding.policy.loss_scale == "dynamic" else None
+        record = find(self.optimizer)
+        return record if record is not None and record.policy.loss_scale == "dynamic" else None
 
     def state_dict(self) -> dict[str, Any]:
         state = dict(super().state_dict())
-        if (binding := self._dynamic_binding()) is not None:
+        if (record := self._dynamic_record()) is not None:
             state[_KEY] = {
-                "scalers": scaler_state.save(binding.scalers),
-                "skip_next_step": binding.ledger.skip_pending(),
+                "scalers": scaler_state.save(record.scalers),
+                "skip_next_step": record.skips.skip_pending(),
             }
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict({key: value for key, value in state_dict.items() if key != _KEY})
-        if _KEY in state_dict and (binding := self._dynamic_binding()) is not None:
-            scaler_state.restore(binding.scalers, state_dict[_KEY]["scalers"])
-            binding.ledger.at_risk = state_dict[_KEY]["skip_next_step"]
-            binding.ledger.mark.fill_(int(binding.ledger.at_risk))
+        if _KEY in state_dict and (record := self._dynamic_record()) is not None:
+            scaler_state.restore_scales(record.scalers, state_dict[_KEY]["scalers"])
+            record.skips.may_skip = state_dict[_KEY]["skip_next_step"]
+            record.skips.skip_flag.fill_(int(record.skips.may_skip))

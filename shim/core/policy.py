@@ -31,6 +31,23 @@ class Policy:
     output_dtype: torch.dtype | None = None  #: None: float32 where the model is cast, else untouched
 
 
+@dataclass(frozen=True)
+class ScalePolicy:
+    """The settings that one call's scalers share."""
+
+    loss_scale: float | Literal["dynamic"]
+    minimum: float | None
+    maximum: float
+
+    @classmethod
+    def checked(cls, loss_scale: float | Literal["dynamic"], minimum: Any, maximum: Any) -> ScalePolicy:
+        lowest = None if minimum is None else positive_scale("min_loss_scale", minimum)
+        highest = 2.0**127 if maximum in (None, math.inf) else positive_scale("max_loss_scale", maximum)
+        if loss_scale == "dynamic" and lowest is not None and lowest > highest:
+            raise OptionError(f"min_loss_scale={minimum!r} is above max_loss_scale={maximum!r}. Lower the first.")
+        return cls(loss_scale, lowest, highest)
+
+
 LEVELS = {
     policy.level: policy
     for policy in (
@@ -72,7 +89,7 @@ def loss_scale(value: Any) -> float | Literal["dynamic"]:
     return positive_scale("loss_scale", value, "'dynamic' or a positive, finite number")
 
 
-def switch(name: str, value: Any) -> bool:
+def parse_bool(name: str, value: Any) -> bool:
     """A bool, also from the strings and integers that argument parsers hand over."""
     if isinstance(value, str | numbers.Integral) and value in (True, False, "True", "False"):
         return value in (True, "True")
@@ -103,11 +120,11 @@ def resolve(
     if cast_model_type is not None:
         changes["model_dtype"] = False if cast_model_type is False else _dtype("cast_model_type", cast_model_type)
     if patch_torch_functions is not None:
-        changes["casts"] = switch("patch_torch_functions", patch_torch_functions)
+        changes["casts"] = parse_bool("patch_torch_functions", patch_torch_functions)
     if keep_batchnorm_fp32 is not None:
-        changes["keep_batchnorm"] = switch("keep_batchnorm_fp32", keep_batchnorm_fp32)
+        changes["keep_batchnorm"] = parse_bool("keep_batchnorm_fp32", keep_batchnorm_fp32)
     if master_weights is not None:
-        changes["masters"] = switch("master_weights", master_weights)
+        changes["masters"] = parse_bool("master_weights", master_weights)
     if scale is not None:
         changes["loss_scale"] = loss_scale(scale)
     if cast_model_outputs is not None:

@@ -5,13 +5,15 @@ from __future__ import annotations
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from shim.core import session
+from shim.core import events
+from shim.diagnosis import cure
 from shim.diagnosis.backward import BackwardWatch
-from shim.diagnosis.findings import Finding, Printed, Report
+from shim.diagnosis.findings import Cure, Finding, Printed, Report
 from shim.diagnosis.forward import ForwardWatch
 from shim.diagnosis.hooks import Hooks, readable
 from shim.diagnosis.values import span
@@ -26,9 +28,10 @@ class Diagnosis:
     """The watch on one model. It ends with `remove()`, with its `with` block, or with the model."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._model = weakref.ref(model)
+        self._model = watched = weakref.ref(model)
         self._report = Report(model, _printed)
-        self._forward, self._backward = ForwardWatch(self._report), BackwardWatch(self._report)
+        self._forward = ForwardWatch(self._report, lambda batch, suspect: cure.find(watched(), batch, suspect))
+        self._backward = BackwardWatch(self._report)
         self._hooks = Hooks(model, self._forward, self._backward)
 
     @property
@@ -41,8 +44,8 @@ class Diagnosis:
         self._backward.on = False
         if (model := self._model()) is not None and _watched.get(model) is self:
             del _watched[model]
-        if not _watched and _after_backward in session.current.observers:
-            session.current.observers.remove(_after_backward)
+        if not _watched:
+            events.remove(_verdicts)
 
     def __enter__(self) -> Diagnosis:
         return self
@@ -60,11 +63,15 @@ class Diagnosis:
 def diagnose(model: nn.Module) -> Diagnosis:
     """Watch `model`, and print where values or gradients stop being finite, or underflow. This slows training.
 
-    A model that is being watched already gives the same object again. Its copies are not watched.
+    A report of an overflow ends with the `keep_float32` call that cures it. A model that is being watched already
+    gives the same object again. Its copies are not watched.
 
         with amp.diagnose(model) as diagnosis:
             train(model)
         print(diagnosis.findings)
+
+    Args:
+        model: A module, or a DataParallel or DistributedDataParallel wrapper of one.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"amp.diagnose needs an nn.Module, not {type(model).__name__}. Call it once for each model.")
@@ -74,17 +81,25 @@ def diagnose(model: nn.Module) -> Diagnosis:
         _printed.clear()
     if model not in _watched:
         _watched[model] = Diagnosis(model)
-    if _after_backward not in session.current.observers:
-        session.current.observers.append(_after_backward)
+    if _verdicts not in events.listeners:
+        events.add(_verdicts)
     return _watched[model]
 
 
-def _after_backward(loss: Tensor, scale: float | Tensor, params: list[Tensor], grads: list[Tensor | None]) -> None:
+class _Verdicts(events.Listener):
+    def backward_done(self, backward: events.BackwardPass) -> None:
+        if _watched and readable():
+            _after_backward(backward.loss, backward.scale, *backward.scaled_grads())
+
+
+_verdicts = _Verdicts()
+
+
+def _after_backward(loss: Tensor, scale: float | Tensor, params: Sequence[Tensor], grads: Sequence[Any]) -> None:
     """Give one verdict on a pass, however many watched models it went through."""
-    if not _watched or not readable():
-        return
     involved = [each for each in _watched.values() if each._backward.reached or each._owners(params)]
     value = span([loss])
+    sources = [each._forward.half_source for each in involved]
     culprits = [(each, culprit) for each in involved if (culprit := each._forward.end_pass(not value.finite))]
     bad = [param for param, grad in zip(params, grads, strict=True) if involved and not span([grad]).finite]
     if involved and not value.finite:
@@ -95,7 +110,10 @@ def _after_backward(loss: Tensor, scale: float | Tensor, params: list[Tensor], g
             else "No module was seen to go wrong, so check the targets, the loss function and any compiled code."
         )
         message = f"The loss is {value.flaw} before scaling, so no loss scale can help. {cause}"
-        each._report.add("loss", [culprit.module if culprit else None], message)
+        remedy = each._forward.cure_for(culprit)
+        if culprit is None and value.flaw != "NaN" and (source := sources[0]):  # the loss's own code overflowed
+            remedy = Cure((source,), is_tried=False)
+        each._report.add("loss", [culprit.module if culprit else None], message, remedy)
     elif bad:
         _explain_gradients(involved, bad, float(scale))
     for each in involved:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shim.diagnosis.findings import Report
+from shim.diagnosis.findings import Cure, Report
 from shim.diagnosis.values import span
 
 FAINT = 2.0**-17  # 128 times the smallest float16: below it, not even the largest element keeps 8 bits
@@ -102,6 +102,7 @@ class BackwardWatch:
             "gradient",
             [module],
             f"The loss is finite, but at loss scale {scale:g} the gradient stops being finite {where}. {remedy}",
+            Cure((module or "*",), is_tried=False) if float16 else None,
         )
 
     def report_underflow(self, scale: float) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from shim.diagnosis.backward import BackwardWatch, Call
-from shim.diagnosis.forward import ForwardWatch
+from shim.diagnosis.forward import Batch, ForwardWatch
 from shim.diagnosis.values import tensors_in
 
 
@@ -59,7 +59,8 @@ class Hooks:
         calls, inputs = self._thread.calls, tensors_in(arguments)
         if not name:
             calls.clear()  # Ctrl-C runs no hooks on its way out
-            self._forward.restart()
+        if not calls:
+            self._forward.begin(Batch(name, *arguments))
         self._forward.enter(name, module, calls[-1].module if calls else None, inputs)
         self._backward.claim(inputs, calls[-1] if calls else None)
         calls.append(Call(name, any(weight.requires_grad for weight in module.parameters(recurse=False))))
@@ -70,5 +71,5 @@ class Hooks:
             return
         self._backward.claim(outputs, calls.pop())
         self._forward.leave(name, module, outputs)
-        if not name:
-            self._forward.report_statistics()
+        if not calls:
+            self._forward.end(name, outputs)

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shim.core.containers import map_tensors
+from shim.core.nested.walk import map_tensors
 from shim.core.policy import HALVES
+from shim.torch_private import versions
 
 _READABLE = (*HALVES, torch.float32, torch.float64)
 
@@ -55,7 +56,7 @@ def span(tensors: Iterable[Tensor | None]) -> Span:
     for tensor in tensors:
         if tensor is None or tensor.dtype not in _READABLE or tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
             continue
-        values = torch.func.debug_unwrap(tensor).detach()
+        values = versions.unwrapped(tensor).detach()
         if values.is_nested or values.layout is not torch.strided:
             values = (values.coalesce() if values.is_sparse else values).values()
         if values.numel():
@@ -70,4 +71,4 @@ def is_additive_mask(tensor: Tensor) -> bool:
     """Whether it holds -inf, and otherwise only zeros, as the masks that attention adds to its scores do."""
     if tensor.is_nested or tensor.layout is not torch.strided or not span([tensor]).may_be_mask:
         return False
-    return not torch.func.debug_unwrap(tensor).detach().nan_to_num(neginf=0).any()
+    return not versions.unwrapped(tensor).detach().nan_to_num(neginf=0).any()

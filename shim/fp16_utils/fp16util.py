@@ -17,11 +17,16 @@ def _half(value: Any) -> Any:
     return value.half() if isinstance(value, Tensor) and value.is_floating_point() else value
 
 
+def _half_input(value: Any) -> Any:
+    """Images often come as uint8. Wider integers are token ids, which float16 would spoil."""
+    return value.half() if isinstance(value, Tensor) and value.dtype == torch.uint8 else _half(value)
+
+
 class tofp16(nn.Module):
-    """Casts a floating input to float16."""
+    """Casts a floating or uint8 input to float16."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return _half(input)
+        return _half_input(input)
 
 
 def BN_convert_float(module: nn.Module) -> nn.Module:
@@ -57,14 +62,14 @@ def network_to_half(network: nn.Module) -> nn.Sequential:
 
 
 class FP16Model(nn.Module):
-    """Holds `network` in float16, batch norms aside, and casts its floating inputs."""
+    """Holds `network` in float16, batch norms aside, and casts its floating inputs and positional uint8 ones."""
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
         self.network = convert_network(network, torch.float16)
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        return self.network(*map(_half, inputs), **{name: _half(value) for name, value in kwargs.items()})
+        return self.network(*map(_half_input, inputs), **{name: _half(value) for name, value in kwargs.items()})
 
 
 def to_python_float(t: Any) -> float:

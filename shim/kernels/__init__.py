@@ -1,27 +1,31 @@
-"""Operations on lists of tensors, run by the extension or by plain torch. None of them waits for the device.
+"""Operations on lists of tensors, run by the extension or by plain torch. The extension never waits for the device.
 
 The lists of a call are parallel: row i is the i-th tensor of each. Arithmetic is float32. Scalars live on the device:
 
 - `flag` (int32) is set to 1 on a non-finite input, and never cleared;
 - `skip` (int32): when it is not 0, nothing changes;
 - `factor` (float32) multiplies the gradients as they are read.
+
+Only `axpby` and `multiply` raise version counters. As in Apex, a backward through an older graph survives an update.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor
-from torch.autograd.graph import increment_version
 
 from shim.kernels.backend import describe, is_native, use
-from shim.kernels.dispatch import Column, apply
+from shim.kernels.dispatch import Column, apply, is_batched
 from shim.kernels.scalars import clear_flag, clip_factor, finish_step, update_scale
-from shim.kernels.settings import AdagradSettings, AdamSettings, SgdSettings
+from shim.kernels.settings import AdagradSettings, AdamSettings, EarlyAdamSettings, SgdSettings
+from shim.torch_private import versions
 
 __all__ = [
     "AdagradSettings",
     "AdamSettings",
+    "EarlyAdamSettings",
     "SgdSettings",
     "adagrad",
     "adam",
@@ -31,7 +35,9 @@ __all__ = [
     "copy",
     "count",
     "describe",
+    "early_adam",
     "finish_step",
+    "is_batched",
     "is_native",
     "lamb",
     "multiply",
@@ -46,11 +52,10 @@ __all__ = [
 Tensors = Sequence[Tensor]
 
 
-def _changed(*columns: Tensors | None) -> None:
-    """The extension writes behind autograd's back; this lets it notice, as after any in-place operation."""
-    for column in columns:
-        if column:
-            increment_version(column)
+def _changed(tensors: Tensors) -> None:
+    """Kernels write behind autograd's back; this lets it notice, as after any in-place operation."""
+    if tensors:
+        versions.increment_versions(tensors)
 
 
 def unscale(
@@ -78,7 +83,6 @@ def axpby(
 def copy(sources: Tensors, targets: Tensors) -> None:
     """target = source, rounded to the target's dtype."""
     apply("copy", (sources, targets))
-    _changed(targets)
 
 
 def multiply(tensors: Tensors, factor: Tensor) -> None:
@@ -87,9 +91,9 @@ def multiply(tensors: Tensors, factor: Tensor) -> None:
     _changed(tensors)
 
 
-def squared_norms(tensors: Tensors, flag: Tensor | None = None) -> Tensor:
-    """Each tensor's sum of squares, as a float32 vector on the first one's device."""
-    sums = apply("squared_norms", (tensors,), flag=flag, sums=True)
+def squared_norms(tensors: Tensors, flag: Tensor | None = None, factor: Tensor | None = None) -> Tensor:
+    """The sum of squares of each tensor * factor, as a float32 vector on the first one's device."""
+    sums = apply("squared_norms", (tensors,), flag=flag, factor=factor, sums=True)
     assert sums is not None
     return sums
 
@@ -111,7 +115,6 @@ def sgd(
 ) -> None:
     """An SGD step, also written to `copies`. Where a row's step counter is 1, its momentum starts as the gradient."""
     apply("sgd", (grads, weights, momenta, copies, steps), settings, skip=skip, factor=factor)
-    _changed(weights, copies)
 
 
 def adam(
@@ -127,7 +130,21 @@ def adam(
 ) -> None:
     """An Adam step, also written to `copies`. Its number, from 1 on, is `settings.step` plus the row's `steps`."""
     apply("adam", (grads, weights, means, variances, copies, steps), settings, skip=skip, factor=factor)
-    _changed(weights, copies)
+
+
+def early_adam(
+    grads: Tensors,
+    weights: Tensors,
+    means: Tensors,
+    variances: Tensors,
+    copies: Tensors | None,
+    steps: Tensors,
+    settings: EarlyAdamSettings | Tensor,
+    skip: Tensor | None = None,
+    factor: Tensor | None = None,
+) -> None:
+    """As `adam`, but the bias correction is in the step size, so that eps meets the uncorrected variance."""
+    apply("early_adam", (grads, weights, means, variances, copies, steps), settings, skip=skip, factor=factor)
 
 
 def lamb(
@@ -141,13 +158,16 @@ def lamb(
     trust: bool,
     skip: Tensor | None = None,
     factor: Tensor | None = None,
+    whole: Callable[[Any], Tensor] = lambda sums: sums,
 ) -> None:
-    """A LAMB step: Adam's, with each tensor's update scaled to its weight's norm if `trust` is set."""
+    """A LAMB step: Adam's, with each tensor's update scaled to its weight's norm if `trust` is set.
+
+    Where the rows are parts of larger tensors, `whole` turns their sums of squares into those of the larger ones.
+    """
     if not trust:
         return adam(grads, weights, means, variances, copies, steps, settings, skip, factor)
     norms = apply("lamb_moments", (grads, weights, means, variances, steps), settings, skip, None, factor, sums=True)
-    apply("lamb_weights", (weights, means, variances, copies, steps), settings, skip, per_row=norms)
-    _changed(weights, copies)
+    apply("lamb_weights", (weights, means, variances, copies, steps), settings, skip, per_row=whole(norms))
 
 
 def novograd(
@@ -163,7 +183,6 @@ def novograd(
 ) -> None:
     """A NovoGrad step, given each gradient's running norm."""
     apply("novograd", (grads, weights, means, copies, steps), settings, skip, factor=factor, per_row=norms)
-    _changed(weights, copies)
 
 
 def adagrad(
@@ -177,4 +196,3 @@ def adagrad(
 ) -> None:
     """An Adagrad step, also written to `copies`."""
     apply("adagrad", (grads, weights, totals, copies), settings, skip=skip, factor=factor)
-    _changed(weights, copies)

@@ -5,16 +5,29 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-import logging
 import os
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-INTERFACE = 2  # csrc/module.cpp has the same number
+from shim.kernels import gpu
+from shim.torch_private import tensors as private
+from shim.torch_private import versions
+
+INTERFACE = 3  # csrc/module.cpp has the same number
 _CHOICES = ("extension", "plain")
-_REINSTALL = "Reinstall shim with nvcc and a C++17 compiler on PATH"
+_REINSTALL = "Reinstall shim with a C++17 compiler on PATH"
+
+
+@functools.cache
+def _compiler(index: int) -> gpu.Compiler:
+    return gpu.Compiler.for_device(extension.gpu_sources(), index)
+
+
+def _open_gpu(index: int) -> gpu.Gpu:
+    return gpu.Gpu(gpu.open_driver(), index, _compiler(index))
 
 
 def _load() -> tuple[Any, str | None]:
@@ -27,11 +40,14 @@ def _load() -> tuple[Any, str | None]:
         return None, f"the extension does not load ({error}). {_REINSTALL}"
     if module.interface != INTERFACE:
         return None, f"the extension at {module.__file__} belongs to another version. {_REINSTALL}"
-    try:
-        module.attach(torch.Tensor)
-    except RuntimeError as error:
-        return None, f"{error}. Use torch 2.11 or newer"
+    module.attach(versions.EXCHANGE_API, private.current_stream)
+    module.attach_gpus(_open_gpu)
     return module, None
+
+
+@dataclass(eq=False)
+class _Block:
+    choice: str
 
 
 def _checked(name: str, choice: str) -> str:
@@ -42,7 +58,7 @@ def _checked(name: str, choice: str) -> str:
 
 extension, _missing = _load()
 _environment = _checked("SHIM_KERNELS", os.environ.get("SHIM_KERNELS") or "extension")
-_chosen: str | None = None
+_blocks: list[_Block] = []  #: the open `use` blocks of all threads. The latest counts.
 
 
 @functools.cache
@@ -53,46 +69,46 @@ def _obstacle(device: torch.device) -> str | None:
         return None
     if device.type != "cuda" or torch.version.hip:
         return "the extension has kernels for the CPU and NVIDIA GPUs only"
-    if not extension.cuda_version:
-        return f"the extension was built without CUDA. {_REINSTALL}"
-    if problem := extension.cuda_problem(device.index or 0):
-        return f"{problem} (built with CUDA {extension.cuda_version}). Reinstall with an nvcc that suits this machine"
+    try:
+        _compiler(device.index or 0)
+    except OSError as error:
+        return f"NVRTC, the compiler that comes with torch, does not load ({error}). Reinstall torch"
+    except RuntimeError as error:
+        return str(error)
     return None
 
 
 def why_plain(device: torch.device) -> str | None:
     """Why tensors on `device` take plain torch operations. None if the extension runs them."""
-    if (_chosen or _environment) == "plain":
-        return "chosen with shim.kernels.use" if _chosen else "SHIM_KERNELS=plain is set"
-    return _obstacle(device)
+    for block in _blocks[-1:]:
+        return "chosen with shim.kernels.use" if block.choice == "plain" else _obstacle(device)
+    return "SHIM_KERNELS=plain is set" if _environment == "plain" else _obstacle(device)
 
 
 def is_native(device: torch.device) -> bool:
     """Whether the extension serves this device. An accelerator that it doesn't serve hears so once."""
     reason = why_plain(device)
-    if reason and not _chosen and device.type != "cpu":
+    if reason and not _blocks and device.type != "cpu":
         say_slow(reason)
     return reason is None
 
 
-@functools.cache
 def say_slow(reason: str) -> None:
-    logging.getLogger("shim").warning("shim is using its slower plain-torch kernels: %s.", reason)
+    gpu.say_once(f"shim is using its slower plain-torch kernels: {reason}.")
 
 
 @contextlib.contextmanager
 def use(choice: str) -> Iterator[None]:
-    """Run the "extension" or the "plain" torch kernels inside the block."""
-    global _chosen
+    """Run the "extension" or the "plain" torch kernels inside the block, in every thread."""
     if _checked("choice", choice) == "extension":
         for device in _devices():
             if obstacle := _obstacle(device):
                 raise RuntimeError(f"The extension can't run on {device}: {obstacle}.")
-    before, _chosen = _chosen, choice
+    _blocks.append(block := _Block(choice))
     try:
         yield
     finally:
-        _chosen = before
+        _blocks.remove(block)  # threads need not leave in the order in which they came
 
 
 def _devices() -> list[torch.device]:
@@ -101,17 +117,15 @@ def _devices() -> list[torch.device]:
 
 def describe() -> str:
     """The kernels in use on each device, and why."""
-    if extension is None:
-        build = "none"
-    elif extension.cuda_version:
-        build = f"CUDA {extension.cuda_version} for {extension.architectures}, and the CPU ({extension.__file__})"
-    else:
-        build = f"CPU only, built with no working nvcc or with SHIM_CUDA=OFF ({extension.__file__})"
-    lines = [f"torch: {torch.__version__}", f"extension: {build}"]
+    lines = [f"torch: {torch.__version__}", f"extension: {extension.__file__ if extension else 'none'}"]
     for device in _devices():
         name = f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
-        reason = why_plain(device)
-        lines.append(f"{name}: plain torch kernels, because {reason}" if reason else f"{name}: extension kernels")
+        if reason := why_plain(device):
+            lines.append(f"{name}: plain torch kernels, because {reason}")
+        else:
+            lines.append(
+                f"{name}: extension kernels" + (f", {_compiler(device.index)}" if device.type == "cuda" else "")
+            )
     if not torch.cuda.is_available():
         lines.append("cuda: torch finds no GPU")
     return "\n".join(lines)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from shim.kernels import backend, plain
+from shim.kernels.lists import gather
 
 Column = Sequence[Tensor | None] | None
 
@@ -23,6 +24,11 @@ def _on(device: torch.device, tensor: Tensor | None) -> Tensor | None:
 def _place(device: torch.device) -> tuple[int, Callable[[int], Tensor]]:
     """The extension's number for a device, and a way for it to get memory there."""
     return -1 if device.type == "cpu" else device.index, partial(torch.empty, dtype=torch.float32, device=device)
+
+
+def is_batched(device: torch.device) -> bool:
+    """Whether a step on these kernels is at least as quick there as that of torch's own optimizers."""
+    return backend.is_native(device) or device.type in plain.multi_tensor.DEVICE_TYPES
 
 
 def apply(
@@ -56,6 +62,8 @@ def apply(
         )
         if not left and near_flag is flag:
             return totals
+    elif near_flag is flag and len(set(gather(leads, "device"))) == 1:
+        return plain.apply(plain.Call(name, columns, settings, skip, flag, factor, per_row, sums))
     else:
         left = range(size)
         totals = torch.zeros(size * plain.RULES[name].sums, dtype=torch.float32, device=device) if sums else None
@@ -68,8 +76,8 @@ def apply(
             backend.say_slow("some tensors are sparse, float64, or laid out unlike their partners")
         some = [None if column is None else [column[row] for row in rows] for column in columns]
         values = None if per_row is None else torch.cat([per_row.view(size, -1)[row] for row in rows])
-        run = plain.apply if place == device else apply
-        found = run(name, some, settings, skip, near_flag, factor, values, sums)
+        call = plain.Call(name, some, settings, skip, near_flag, factor, values, sums)
+        found = plain.apply(call) if place == device else apply(*call)
         if totals is not None and found is not None:
             for row, total in zip(rows, found.view(len(rows), -1), strict=True):
                 totals.view(size, -1)[row].copy_(total)

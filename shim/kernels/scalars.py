@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from shim.kernels import backend
+from shim.kernels import backend, plain
 from shim.kernels.settings import RING_SIZE, Counter, ScaleSettings, Slot
 
 
@@ -28,6 +28,8 @@ def update_scale(
     near = [ledger.to(device) for ledger in ledgers]
     if backend.is_native(device):
         backend.extension.update_scale(scale, counters, overflow, loss, tuple(near), *settings)
+    elif not settings.dynamic or _is_uneventful(counters, overflow, settings):
+        counters[Counter.CLEAN].add_(1)
     else:
         _update_scale(scale, counters, overflow.reshape(()) != 0, ~loss.reshape(()).isfinite(), near, settings)
     for ledger, copy in zip(ledgers, near, strict=True):
@@ -35,13 +37,18 @@ def update_scale(
             ledger.copy_(copy)
 
 
+def _is_uneventful(counters: Tensor, overflow: Tensor, rule: ScaleSettings) -> bool:
+    """Whether the host can see that this pass leaves the scale and the ledgers alone, as nearly all do."""
+    if not plain.may_wait(counters.device):
+        return False
+    clean, bottomed, overflowed = torch.cat([counters, overflow.reshape(1)]).tolist()
+    return not overflowed and not bottomed and clean + 1 < rule.window
+
+
 def _update_scale(
     scale: Tensor, counters: Tensor, overflow: Tensor, bad_loss: Tensor, ledgers: list[Tensor], rule: ScaleSettings
 ) -> None:
     clean = counters[Counter.CLEAN] + 1
-    if not rule.dynamic:
-        counters[Counter.CLEAN].copy_(clean)
-        return
     lowered = torch.where(bad_loss, (scale / 2).maximum(scale.clamp(max=rule.neutral)), scale / 2).clamp(min=rule.floor)
     kept = torch.where(counters[Counter.BOTTOMED] != 0, scale.clamp(min=rule.neutral), scale)
     grows = clean >= rule.window
@@ -55,10 +62,14 @@ def _update_scale(
         ledger[: Slot.TAKEN].copy_(torch.where(mine, entry, ledger[: Slot.TAKEN]))
 
 
-def finish_step(ledger: Tensor) -> None:
+def finish_step(ledger: Tensor, may_be_marked: bool = True) -> None:
     """End a step: count it as taken or skipped, log a skip, and clear the mark."""
     if backend.is_native(ledger.device):
         backend.extension.finish_step(ledger)
+        return
+    if not may_be_marked or (plain.may_wait(ledger.device) and not ledger[Slot.PENDING]):
+        ledger[Slot.TAKEN].add_(1)
+        ledger[Slot.STREAK].zero_()
         return
     skipped = ledger[Slot.PENDING] != 0
     ring = ledger[Slot.RING :].view(RING_SIZE, 2)

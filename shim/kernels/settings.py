@@ -29,6 +29,18 @@ class AdamSettings(NamedTuple):
     step: int = 0  #: added to each row's step counter, if it has one
 
 
+class EarlyAdamSettings(NamedTuple):
+    lr: float
+    fade1: float  #: 1 - beta1
+    fade2: float  #: 1 - beta2
+    eps: float
+    decay: float
+    bias_correction: bool
+    eps_inside_sqrt: bool
+    decay_after_update: bool  #: w -= lr * decay * w on the new weight, in place of adding decay * w to the update
+    step: int = 0  #: added to each row's step counter
+
+
 class AdagradSettings(NamedTuple):
     lr: float
     eps: float

@@ -1,15 +1,19 @@
 """Layer norm and RMS norm with Apex's names. PyTorch's kernels for both are fused, so these only settle dtypes.
 
 Input and weight may differ in dtype. The arithmetic then uses the wider, and the result has the weight's.
+Inside `torch.autocast` the layers and functions take and give its dtype, as Apex's did.
 `memory_efficient` is accepted and has no effect.
 """
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from shim.core import casts
+from shim.torch_private import versions
 
 Shape = int | Sequence[int]
 
@@ -28,10 +32,37 @@ def _layer_norm(input: Tensor, shape: list[int], weight: Tensor | None, bias: Te
 
 
 def _rms_norm(input: Tensor, shape: list[int], weight: Tensor | None, eps: float) -> Tensor:
+    if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript leaves out only a branch with this very test)
+        if torch.onnx.is_in_onnx_export():
+            return _rms_norm_in_steps(input, shape, weight, eps)
     if weight is None:
-        return F.rms_norm(input, shape, None, eps).to(input.dtype)
+        return versions.rms_norm(input, shape, None, eps).to(input.dtype)
     dtype = torch.promote_types(input.dtype, weight.dtype)
-    return F.rms_norm(input.to(dtype), shape, weight.to(dtype), eps).to(weight.dtype)
+    return versions.rms_norm(input.to(dtype), shape, weight.to(dtype), eps).to(weight.dtype)
+
+
+def _rms_norm_in_steps(input: Tensor, shape: list[int], weight: Tensor | None, eps: float) -> Tensor:
+    """The ONNX exporter can't translate torch's fused kernel."""
+    wide = input.to(torch.promote_types(input.dtype, torch.float32))
+    normed = wide * ((wide * wide).mean(list(range(-len(shape), 0)), keepdim=True) + eps).rsqrt()
+    return normed.to(input.dtype) if weight is None else (normed * weight).to(weight.dtype)
+
+
+def _autocast_dtype(input: Tensor) -> torch.dtype | None:
+    """The dtype of the script's own `torch.autocast` block. O1 leaves autocast on too, but Apex's O1 cast no norm."""
+    device = input.device.type
+    in_block = not input.is_meta and torch.is_autocast_enabled(device) and not casts.active()
+    return torch.get_autocast_dtype(device) if in_block and input.dtype != torch.float64 else None
+
+
+def _follow_autocast(
+    norm: Callable[..., Tensor], input: Tensor, shape: Shape, *parameters: Tensor | None, eps: float
+) -> Tensor:
+    dtype = _autocast_dtype(input)
+    if dtype is None:
+        return norm(input, list(_shape(shape)), *parameters, eps)
+    with torch.autocast(input.device.type, enabled=False):
+        return norm(input.to(dtype), list(_shape(shape)), *(p if p is None else p.to(dtype) for p in parameters), eps)
 
 
 def fused_layer_norm_affine(
@@ -42,23 +73,23 @@ def fused_layer_norm_affine(
     eps: float = 1e-6,
     memory_efficient: bool = False,
 ) -> Tensor:
-    return _layer_norm(input, list(_shape(normalized_shape)), weight, bias, eps)
+    return _follow_autocast(_layer_norm, input, normalized_shape, weight, bias, eps=eps)
 
 
 def fused_layer_norm(
     input: Tensor, normalized_shape: Shape, eps: float = 1e-6, memory_efficient: bool = False
 ) -> Tensor:
-    return _layer_norm(input, list(_shape(normalized_shape)), None, None, eps)
+    return _follow_autocast(_layer_norm, input, normalized_shape, None, None, eps=eps)
 
 
 def fused_rms_norm_affine(
     input: Tensor, weight: Tensor, normalized_shape: Shape, eps: float = 1e-6, memory_efficient: bool = False
 ) -> Tensor:
-    return _rms_norm(input, list(_shape(normalized_shape)), weight, eps)
+    return _follow_autocast(_rms_norm, input, normalized_shape, weight, eps=eps)
 
 
 def fused_rms_norm(input: Tensor, normalized_shape: Shape, eps: float = 1e-6, memory_efficient: bool = False) -> Tensor:
-    return _rms_norm(input, list(_shape(normalized_shape)), None, eps)
+    return _follow_autocast(_rms_norm, input, normalized_shape, None, eps=eps)
 
 
 mixed_dtype_fused_layer_norm_affine = fused_layer_norm_affine
@@ -66,13 +97,61 @@ mixed_dtype_fused_rms_norm_affine = fused_rms_norm_affine
 
 
 class FusedLayerNormAffineFunction:
-    """Stands in for Apex's autograd function, of which scripts only call `apply`."""
+    """Stands in for Apex's autograd function. Scripts call `apply`, and Megatron-LM reads `forward`'s signature."""
 
-    apply = staticmethod(fused_layer_norm_affine)
+    @staticmethod
+    def apply(
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        normalized_shape: Shape,
+        eps: float = 1e-6,
+        memory_efficient: bool = False,
+    ) -> Tensor:
+        return _layer_norm(input, list(_shape(normalized_shape)), weight, bias, eps)
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        normalized_shape: Shape,
+        eps: float,
+        memory_efficient: bool = False,
+    ) -> Tensor:
+        return FusedLayerNormAffineFunction.apply(input, weight, bias, normalized_shape, eps)
+
+
+class FusedRMSNormAffineFunction:
+    """Stands in for Apex's autograd function. Scripts call `apply`, and gpt-neox reads `forward`'s signature."""
+
+    @staticmethod
+    def apply(
+        input: Tensor, weight: Tensor, normalized_shape: Shape, eps: float = 1e-6, memory_efficient: bool = False
+    ) -> Tensor:
+        return _rms_norm(input, list(_shape(normalized_shape)), weight, eps)
+
+    @staticmethod
+    def forward(
+        ctx: Any, input: Tensor, weight: Tensor, normalized_shape: Shape, eps: float, memory_efficient: bool = False
+    ) -> Tensor:
+        return FusedRMSNormAffineFunction.apply(input, weight, normalized_shape, eps)
+
+
+FusedLayerNormAffineMixedDtypesFunction = FusedLayerNormAffineFunction
+FusedRMSNormAffineMixedDtypesFunction = FusedRMSNormAffineFunction
 
 
 class _Norm(nn.Module):
-    """Not an `nn.LayerNorm`, as Apex's were not: trainers choose what to decay by that type."""
+    """Not an `nn.LayerNorm`, as Apex's were not: trainers choose what to decay by that type.
+
+    Args:
+        normalized_shape: the sizes of the last dimensions, over which the statistics are taken.
+        eps: added to the variance, or to the mean square.
+        elementwise_affine: learn a weight, and for a layer norm a bias.
+        memory_efficient: has no effect.
+    """
 
     if TYPE_CHECKING:  # TorchScript would read these
         weight: nn.Parameter | None
@@ -111,6 +190,8 @@ class FusedLayerNorm(_Norm):
     _initial_values = (("weight", 1.0), ("bias", 0.0))
 
     def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            return _follow_autocast(_layer_norm, input, self.normalized_shape, self.weight, self.bias, eps=self.eps)
         return _layer_norm(input, list(self.normalized_shape), self.weight, self.bias, self.eps)
 
 
@@ -120,12 +201,28 @@ class FusedRMSNorm(_Norm):
     _initial_values = (("weight", 1.0),)
 
     def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            return _follow_autocast(_rms_norm, input, self.normalized_shape, self.weight, eps=self.eps)
         return _rms_norm(input, list(self.normalized_shape), self.weight, self.eps)
 
 
-class MixedFusedLayerNorm(FusedLayerNorm):
+class _TakesAnyKeyword(_Norm):
+    """Megatron's callers pass options such as `sequence_parallel`, which Apex's mixed norms ignored."""
+
+    def __init__(
+        self,
+        normalized_shape: Shape,
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        memory_efficient: bool = False,
+        **ignored: Any,
+    ) -> None:
+        super().__init__(normalized_shape, eps, elementwise_affine, memory_efficient)
+
+
+class MixedFusedLayerNorm(_TakesAnyKeyword, FusedLayerNorm):
     """In Apex only this twin took input and weights of different dtypes."""
 
 
-class MixedFusedRMSNorm(FusedRMSNorm):
+class MixedFusedRMSNorm(_TakesAnyKeyword, FusedRMSNorm):
     """In Apex only this twin took input and weights of different dtypes."""

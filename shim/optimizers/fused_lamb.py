@@ -1,13 +1,17 @@
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shim import kernels
-from shim.core import updates
-from shim.core.fused import FusedOptimizer
+from shim import amp_C, kernels
+from shim.core.replicas import shards
+from shim.core.update import rules
+from shim.core.update.fused_base import FusedOptimizer
+from shim.core.update.plan import UpdatePlan
+from shim.core.update.state import state_columns
 
 
 class FusedLAMB(FusedOptimizer):
@@ -15,8 +19,21 @@ class FusedLAMB(FusedOptimizer):
 
         g /= max(1, |all gradients| / max_grad_norm);  u as in FusedAdam;  w -= lr * u * |w| / |u| for each tensor
 
-    The ratio is 1 where a norm is 0, and in groups without decay unless `use_nvlamb` is set. Without
-    `grad_averaging` the mean takes g with weight 1, not 1 - beta1.
+    The ratio is 1 where a norm is 0.
+
+    Args:
+        params: the parameters, or dicts that define groups of them.
+        lr: the learning rate.
+        bias_correction: False leaves the moments uncorrected.
+        betas: how much of each moment a step keeps.
+        eps: added to the root of the second moment.
+        weight_decay: the strength of the decay.
+        amsgrad: must be False.
+        adam_w_mode: False adds the decay to g, not to u.
+        grad_averaging: False gives g the weight 1 in the mean, not 1 - beta1.
+        set_grad_none: `zero_grad()` drops the gradients, in place of filling them with zeros.
+        max_grad_norm: clip all gradients together to this norm.
+        use_nvlamb: apply the ratio in groups without decay too.
 
     >>> w = torch.ones(2, requires_grad=True)
     >>> w.sum().backward()
@@ -24,6 +41,10 @@ class FusedLAMB(FusedOptimizer):
     >>> w.round(decimals=4).tolist()
     [0.75, 0.75]
     """
+
+    # For subclasses with a step of their own.
+    multi_tensor_l2norm = staticmethod(amp_C.multi_tensor_l2norm)
+    multi_tensor_lamb = staticmethod(amp_C.multi_tensor_lamb)
 
     def __init__(
         self,
@@ -49,22 +70,26 @@ class FusedLAMB(FusedOptimizer):
         super().__init__(
             params, {**defaults, "grad_averaging": grad_averaging, "max_grad_norm": max_grad_norm}, set_grad_none
         )
+        self._dummy_overflow_buf = self._new_flag()
 
-    def _clipping(self, step: updates.Step) -> Tensor | None:
+    def _clipping(self, step: UpdatePlan) -> Tensor | None:
         squares = [batch.squared_norms() for batches in step.batches for batch in batches]
         if not squares:
             return None
         norm = torch.cat([part.to(squares[0].device) for part in squares]).sum().sqrt()
         return (norm / self.defaults["max_grad_norm"]).clamp(min=1).reciprocal()
 
-    def fused_update(self, step: updates.Step) -> None:
+    def fused_update(self, step: UpdatePlan) -> None:
         counts, clipping = self.count_step(step), self._clipping(step)
-        for group, batch, settings in step.each(self, lambda group: updates.adam_settings(group, self.adam_w_mode)):
+        for group, batch, settings in step.each(self, lambda group: rules.adam_settings(group, self.adam_w_mode)):
             assert clipping is not None
-            means, variances = updates.state_columns(self, batch.params, ["exp_avg", "exp_avg_sq"])
-            factor = clipping if batch.factor is None else clipping * batch.factor.to(clipping.device)
+            means, variances = state_columns(self, batch.params, ["exp_avg", "exp_avg_sq"])
+            weights, copies = self._weights_and_copies(batch)
             steps = [counts[id(group)]] * len(means)
             trust = bool(self.use_nvlamb or group["weight_decay"])
-            kernels.lamb(
-                batch.grads, batch.params, means, variances, batch.copies, steps, settings, trust, step.skip, factor
+            factor = rules.with_factor(batch, clipping).factor
+            columns, whole = (
+                (batch.grads, weights, means, variances, copies),
+                partial(shards.whole, params=batch.params),
             )
+            kernels.lamb(*columns, steps, settings, trust, step.skip, factor, whole)

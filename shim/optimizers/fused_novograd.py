@@ -7,9 +7,12 @@ import torch
 from torch import Tensor
 
 from shim import kernels
-from shim.core import updates
-from shim.core.fused import FusedOptimizer
 from shim.core.policy import HALVES
+from shim.core.replicas import shards
+from shim.core.update import rules
+from shim.core.update.fused_base import FusedOptimizer
+from shim.core.update.plan import KernelArgs, UpdatePlan
+from shim.core.update.state import state_columns
 
 _UNSET = -1.0  # a running norm before its first step, which only the device knows to have been taken
 
@@ -20,8 +23,21 @@ class FusedNovoGrad(FusedOptimizer):
         n = sqrt(beta2 * n^2 + (1 - beta2) * |g|^2);  d = n / sqrt(1 - beta2^t) + eps
         w -= lr * (m / d + weight_decay * w), with m the bias-corrected mean of g
 
-    `norm_type=0` makes n a running mean of max |g|. n starts from the first norm, or with `init_zero` from 0, and is
-    kept as the parameter's `grad_norm`. With `reg_inside_moment`, m follows g / d + weight_decay * w, and w -= lr * m.
+    n is kept as the parameter's `grad_norm`.
+
+    Args:
+        params: the parameters, or dicts that define groups of them.
+        lr: the learning rate.
+        bias_correction: False leaves m and n uncorrected.
+        betas: how much of m and of n each step keeps.
+        eps: added to the divisor d.
+        weight_decay: the strength of the decay.
+        amsgrad: must be False.
+        reg_inside_moment: m follows g / d + weight_decay * w, and w -= lr * m.
+        grad_averaging: False gives g the weight 1 in m, not 1 - beta1.
+        norm_type: 2, or 0 to make n a running mean of max |g|.
+        init_zero: n starts from 0, not from the first norm.
+        set_grad_none: `zero_grad()` drops the gradients, in place of filling them with zeros.
 
     >>> w = torch.ones(1, requires_grad=True)
     >>> w.sum().backward()
@@ -53,11 +69,11 @@ class FusedNovoGrad(FusedOptimizer):
         defaults.update(grad_averaging=grad_averaging, norm_type=norm_type, init_zero=init_zero)
         super().__init__(params, defaults, set_grad_none)
 
-    def fused_update(self, step: updates.Step) -> None:
+    def fused_update(self, step: UpdatePlan) -> None:
         counts, decoupled = self.count_step(step), not self.reg_inside_moment
-        for group, batch, settings in step.each(self, lambda group: updates.adam_settings(group, decoupled)):
+        for group, batch, settings in step.each(self, lambda group: rules.adam_settings(group, decoupled)):
             start = 0.0 if group["init_zero"] else _UNSET
-            means, kept = updates.state_columns(self, batch.params, ["exp_avg"], {"grad_norm": start})
+            means, kept = state_columns(self, batch.params, ["exp_avg"], {"grad_norm": start})
             device = batch.params[0].device
             before, fade = torch.stack([norm.to(device) for norm in kept]), settings[2]
             norms = self._norms(batch, group["norm_type"])
@@ -71,16 +87,17 @@ class FusedNovoGrad(FusedOptimizer):
             kernels.copy(norms.unbind(), kept)
             steps = [counts[id(group)]] * len(means)
             kernels.novograd(
-                batch.grads, batch.params, means, batch.copies, steps, norms, settings, step.skip, batch.factor
+                batch.grads, batch.weights, means, batch.half_weights, steps, norms, settings, step.skip, batch.factor
             )
 
     @staticmethod
-    def _norms(batch: updates.Batch, norm_type: int) -> Tensor:
+    def _norms(batch: KernelArgs, norm_type: int) -> Tensor:
         if norm_type == 2:
             return batch.squared_norms().sqrt()
         device = batch.params[0].device
         dense = [grad.to_dense() if grad.numel() else grad.new_zeros(1) for grad in batch.grads]
         norms = torch.stack([torch.linalg.vector_norm(grad, math.inf).to(device, torch.float32) for grad in dense])
+        norms = shards.whole(norms, batch.params, largest=True)
         return norms if batch.factor is None else norms * batch.factor.to(device)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -2,8 +2,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from shim.core import updates
-from shim.core.fused import FusedOptimizer
+from shim.core.update import rules
+from shim.core.update.fused_base import FusedOptimizer
+from shim.core.update.plan import UpdatePlan
 
 
 class FusedSGD(FusedOptimizer):
@@ -11,9 +12,16 @@ class FusedSGD(FusedOptimizer):
 
         g += weight_decay * w;  b = momentum * b + (1 - dampening) * g, or g at first;  w -= lr * b
 
-    `nesterov` steps along g + momentum * b. `wd_after_momentum` adds the decay to the step, not to g.
-    `lr` may be left out if every group has its own.
-    `materialize_master_grads` has no effect: the masters always have their gradients.
+    Args:
+        params: the parameters, or dicts that define groups of them.
+        lr: the learning rate. It may be left out if every group has its own.
+        momentum: how much of b each step keeps.
+        dampening: the share of g that is left out of b.
+        weight_decay: the strength of the decay.
+        nesterov: step along g + momentum * b.
+        wd_after_momentum: add the decay to the step, not to g.
+        materialize_master_grads: has no effect, since the masters always have their gradients.
+        set_grad_none: `zero_grad()` drops the gradients, in place of filling them with zeros.
 
     >>> w = torch.ones(2, requires_grad=True)
     >>> w.sum().backward()
@@ -41,5 +49,5 @@ class FusedSGD(FusedOptimizer):
         defaults = dict(lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay, nesterov=nesterov)
         super().__init__(params, defaults, set_grad_none)
 
-    def fused_update(self, step: updates.Step) -> None:
-        updates.sgd(self, step, self.wd_after_momentum)
+    def fused_update(self, step: UpdatePlan) -> None:
+        rules.sgd(self, step, self.wd_after_momentum)

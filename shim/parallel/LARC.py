@@ -2,15 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from inspect import isroutine
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from shim import kernels
+from shim.core.replicas import shards
+from shim.torch_private.grad_scaler import NeedsUnscaledGrads
 
 
-class LARC:
+class LARC(NeedsUnscaledGrads, Optimizer):
     """Wraps an optimizer, and gives each tensor a rate in proportion to its weights' norm over its gradient's.
 
     For each tensor whose two norms are not zero::
@@ -19,6 +23,13 @@ class LARC:
         g = (min(r / lr, 1) if clip else r) * (g + weight_decay * w)
 
     The wrapped optimizer, `optim`, then steps without weight decay. Everything but `step` is `optim`'s own.
+    It is an Optimizer only so that schedulers accept it.
+
+    Args:
+        optimizer: the one to wrap.
+        trust_coefficient: the size of a step, as a share of the weights' norm.
+        clip: r is a ceiling on the learning rate. False makes it a factor of that rate.
+        eps: keeps the divisor above 0.
     """
 
     def __init__(self, optimizer: Any, trust_coefficient: float = 0.02, clip: bool = True, eps: float = 1e-8) -> None:
@@ -32,10 +43,18 @@ class LARC:
             raise AttributeError(name)
         return getattr(self.optim, name)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Without what schedulers and `amp.initialize` put on the instance, which is tied to the original."""
+        added = "_shim", "_amp"
+        return {name: value for name, value in vars(self).items() if not (isroutine(value) or name.startswith(added))}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
     def __repr__(self) -> str:
         return f"LARC({self.optim!r}, trust_coefficient={self.trust_coefficient}, clip={self.clip}, eps={self.eps})"
 
-    @property
+    @property  # type: ignore[override]
     def param_groups(self) -> list[dict[str, Any]]:
         return self.optim.param_groups
 
@@ -43,18 +62,30 @@ class LARC:
     def param_groups(self, groups: list[dict[str, Any]]) -> None:
         self.optim.param_groups = groups
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+    def state_dict(self) -> dict[str, Any]:
+        return self.optim.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.optim.load_state_dict(state_dict)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self.optim.add_param_group(param_group)
+
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        self.optim.zero_grad(*args, **kwargs)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
         for group in self.param_groups:
             by_device = defaultdict(list)
-            for weight in group["params"]:
-                if weight.grad is not None:
-                    by_device[weight.device].append(weight)
-            for weights in by_device.values():
-                self._rescale(weights, group["lr"], group.get("weight_decay", 0))
+            for param, grad in zip(group["params"], shards.grads(group["params"]), strict=True):
+                if grad is not None:
+                    by_device[param.device].append((param, grad))
+            for rows in by_device.values():
+                self._rescale(*map(list, zip(*rows, strict=True)), lr=group["lr"], decay=group.get("weight_decay", 0))
         decays = [(group, group["weight_decay"]) for group in self.param_groups if "weight_decay" in group]
         try:
             for group, _ in decays:
@@ -66,9 +97,9 @@ class LARC:
         return loss
 
     @torch.no_grad()
-    def _rescale(self, weights: list[Any], lr: float | Tensor, decay: float) -> None:
-        grads = [weight.grad for weight in weights]
-        weight_norms, grad_norms = kernels.squared_norms(weights).sqrt(), kernels.squared_norms(grads).sqrt()
+    def _rescale(self, params: list[Tensor], grads: list[Tensor], *, lr: float | Tensor, decay: float) -> None:
+        weights = shards.local(params)
+        weight_norms, grad_norms = (shards.whole(kernels.squared_norms(x), params).sqrt() for x in (weights, grads))
         rates = self.trust_coefficient * weight_norms / (grad_norms + decay * weight_norms + self.eps)
         if self.clip:
             rates = (rates / lr).clamp(max=1)

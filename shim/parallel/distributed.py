@@ -12,8 +12,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from shim.apex_C import flatten, unflatten
-from shim.core import ranks, session
-from shim.core.gradients import Phase
+from shim.core import session
+from shim.core.grads.stash import Phase
+from shim.core.loop import upkeep
+from shim.core.replicas import ddp as ranks
 from shim.parallel.trigger import Trigger
 
 
@@ -177,6 +179,6 @@ class Reducer:
         grads = self.grads if self.module is None else [p.grad for p in self.module.parameters() if p.grad is not None]
         flat_dist_call(grads, dist.all_reduce)
         reduced = set(map(id, grads))
-        for binding in session.current.bindings:
-            if binding.gradients.phase is Phase.UNSCALED:  # too late for scale_loss to see another rank's overflow
-                binding.check_grads(param for param in binding.roster.direct if id(param.grad) in reduced)
+        for record in session.current.records_of_thread():
+            if record.stash.phase is Phase.UNSCALED:  # too late for scale_loss to see another rank's overflow
+                upkeep.check_grads(record, (param for param in record.table.plain if id(param.grad) in reduced))

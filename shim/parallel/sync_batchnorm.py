@@ -5,9 +5,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from shim.core import alarms
 from shim.torch_private.parallel import BatchNormBase, CudaSyncBatchNorm
 
 
@@ -18,6 +17,12 @@ class SyncBatchNorm(BatchNormBase):
     of different sizes. In evaluation, or without a process group, this is ordinary batch norm.
 
     Args:
+        num_features: the number of channels.
+        eps: added to the variance.
+        momentum: each batch's weight in the running statistics. None gives all batches the same.
+        affine: learn a weight and a bias for each channel.
+        track_running_stats: keep running statistics for evaluation.
+        process_group: the ranks that share statistics. By default, all.
         channel_last: the channels are the input's last dimension, not its second.
         fuse_relu: apply a ReLU to the result, after adding the `z` given to `forward`.
     """
@@ -51,38 +56,57 @@ class SyncBatchNorm(BatchNormBase):
         return output.relu() if self.fuse_relu else output
 
     def _normalize(self, input: Tensor) -> Tensor:
-        dtype = torch.promote_types(input.dtype, torch.float32)
-        weight, bias = (None if tensor is None else tensor.to(dtype) for tensor in (self.weight, self.bias))
-        running = self.running_mean, self.running_var
-        if running[0] is None or running[1] is None or (self.training and not self.track_running_stats):
-            # Torch's CUDA kernels take the statistics' dtype from these, and fail on half input without them.
-            mean, var = (input.new_ones(self.num_features, dtype=dtype) for _ in range(2))
-            return self._by_batch(input, weight, bias, mean, var, 0.0)
-        mean, var = running[0].to(dtype), running[1].to(dtype)
-        if not self.training:
-            return F.batch_norm(input, mean, var, weight, bias, False, 0.0, self.eps)
-        output = self._by_batch(input, weight, bias, mean, var, self._count_batch())
-        if mean is not running[0]:
-            running[0].copy_(mean)
-            running[1].copy_(var)
-        return output
+        mean, var, weight, bias = self.running_mean, self.running_var, self.weight, self.bias
+        if mean is None or var is None or (self.training and not self.track_running_stats):
+            return self.normalize_by_batch(input, None, None, weight, bias, 0.0, self.eps)
+        if self.training:
+            return self.normalize_by_batch(input, mean, var, weight, bias, self._count_batch(), self.eps)
+        mean, var, weight, bias = _widened(input, mean, var, weight, bias)
+        return F.batch_norm(input, mean, var, weight, bias, training=False, eps=self.eps)
 
     def _count_batch(self) -> float:
         """Count this batch and give its weight in the running statistics."""
         batches = 1 if self.num_batches_tracked is None else self.num_batches_tracked.add_(1)
         return 1 / float(batches) if self.momentum is None else self.momentum
 
-    def _by_batch(
-        self, input: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, var: Tensor, momentum: float
+    def normalize_by_batch(
+        self,
+        input: Tensor,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        momentum: float,
+        eps: float,
     ) -> Tensor:
-        ranks = dist.get_world_size(self.process_group) if self.training and dist.is_initialized() else 1
+        """`F.batch_norm` with `training=True`, over all ranks while this layer is in training."""
+        if running_mean is None or running_var is None:
+            # Torch's CUDA kernels take the statistics' dtype from these, and fail on half input without them.
+            running_mean, running_var = input.new_ones(input.shape[1]), input.new_ones(input.shape[1])
+        mean, var, weight, bias = _widened(input, running_mean, running_var, weight, bias)
+        ranks = ranks_in_training(self)
         if ranks == 1:
-            return F.batch_norm(input, mean, var, weight, bias, True, momentum, self.eps)
-        # Torch's kernel rounds partial sums to the input's dtype, which in bfloat16 spoils the parameters' gradients.
-        native = input.is_cuda and input.dtype != torch.bfloat16
-        function: Any = CudaSyncBatchNorm if native else _PortableSyncBatchNorm
-        group = self.process_group or dist.group.WORLD
-        return function.apply(input, weight, bias, mean, var, self.eps, momentum, group, ranks)
+            output = F.batch_norm(input, mean, var, weight, bias, True, momentum, eps)
+        else:
+            # Torch's kernel rounds partial sums to the input's dtype, which in bfloat16 spoils the weight's gradient.
+            native = input.is_cuda and input.dtype != torch.bfloat16
+            function: Any = CudaSyncBatchNorm if native else _PortableSyncBatchNorm
+            group = self.process_group or dist.group.WORLD
+            output = function.apply(input, weight, bias, mean, var, eps, momentum, group, ranks)
+        if mean is not running_mean:
+            running_mean.copy_(mean)
+            running_var.copy_(var)
+        return output
+
+
+def ranks_in_training(layer: SyncBatchNorm) -> int:
+    """How many ranks share this layer's statistics right now."""
+    return dist.get_world_size(layer.process_group) if layer.training and dist.is_initialized() else 1
+
+
+def _widened(input: Tensor, *tensors: Tensor | None) -> list[Any]:
+    dtype = torch.promote_types(input.dtype, torch.float32)
+    return [None if tensor is None else tensor.to(dtype) for tensor in tensors]
 
 
 def _by_channel(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -148,46 +172,11 @@ class _PortableSyncBatchNorm(torch.autograd.Function):
         return tuple(grad if needed else None for grad, needed in zip(grads, ctx.needs_input_grad, strict=True))
 
 
-def convert_syncbn_model(
-    module: nn.Module, process_group: dist.ProcessGroup | None = None, channel_last: bool = False
-) -> nn.Module:
-    """Replace every batch norm in `module` by a SyncBatchNorm that holds the same parameters and buffers."""
-    for name, part in module.named_modules():
-        _check_convertible(repr(name) if name else "The module", part)
-    return _convert(module, process_group, channel_last)
-
-
-def _check_convertible(name: str, module: nn.Module) -> None:
-    if not isinstance(module, BatchNormBase):
-        return
-    if isinstance(module, nn.modules.lazy.LazyModuleMixin) and not module.num_features:
-        raise ValueError(f"{name} is a lazy batch norm, which has no size yet. Run one forward pass before converting.")
-    if type(module).forward not in (BatchNormBase.forward, nn.SyncBatchNorm.forward, SyncBatchNorm.forward):
-        alarms.warn(
-            f"{name} ({type(module).__name__}) has a forward of its own, which convert_syncbn_model drops, as "
-            "Apex's did. To keep it, derive that class from SyncBatchNorm, and leave it out of the conversion."
-        )
-
-
-def _convert(module: nn.Module, process_group: dist.ProcessGroup | None, channel_last: bool) -> nn.Module:
-    converted = module
-    if isinstance(module, BatchNormBase):
-        settings = module.num_features, module.eps, module.momentum, module.affine, module.track_running_stats
-        fuse_relu = isinstance(module, SyncBatchNorm) and module.fuse_relu
-        converted = SyncBatchNorm(*settings, process_group, channel_last, fuse_relu).train(module.training)
-        for name in "weight", "bias", "running_mean", "running_var", "num_batches_tracked":
-            setattr(converted, name, getattr(module, name))
-    # Unlike named_children, this lists a child once for each of its names.
-    for name, child in list(module.named_modules(remove_duplicate=False)):
-        if name and "." not in name:
-            converted.add_module(name, _convert(child, process_group, channel_last))
-    return converted
-
-
 def create_syncbn_process_group(group_size: int) -> dist.ProcessGroup | None:
     """Split the ranks into runs of `group_size` and give this rank's group. Every rank must call it.
 
-    0 gives None, which stands for all ranks.
+    Args:
+        group_size: a divisor of the number of ranks. 0 gives None, which stands for all ranks.
     """
     if group_size == 0:
         return None

@@ -1,14 +1,16 @@
-"""The dispatcher's autocast keys, the autograd engine's entry, and TorchScript's table of built-in functions."""
+"""The dispatcher's autocast keys and the autograd engine's entry."""
 
 from __future__ import annotations
 
+import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
-import torch.jit._builtins
+
+from shim.torch_private import versions
 
 Kernel = Callable[..., Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -23,16 +25,19 @@ NODE_ENTRIES = tuple(name for name in ("apply", "apply_boxed") if name in vars(F
 #: Where DataParallel looks up the function that starts its threads.
 THREAD_ENTRY = (sys.modules["torch.nn.parallel.data_parallel"], "parallel_apply")
 
+#: The function that is the whole life of a DataLoader's worker process.
+WORKER_ENTRY = (sys.modules["torch.utils.data._utils.worker"], "_worker_loop")
+
+#: The methods through which a module's call finds the backward hooks to set up.
+MODULE_HOOK_LISTS = ("_get_backward_hooks", "_get_backward_pre_hooks")
+
 
 def uncompiled(fn: Function) -> Function:
     """Keep `torch.compile` from starting a graph in `fn` or below it. A graph begun above may still trace it.
 
     Unlike `torch.compiler.disable` this costs nothing per call, and does not import the compiler.
     """
-    frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(fn.__code__, frames._FrameExecStrategy(skip, skip))
-    return fn
+    return versions.skip_when_compiling(fn)
 
 
 def forget_arguments(fn: Callable[..., Any]) -> None:
@@ -40,12 +45,29 @@ def forget_arguments(fn: Callable[..., Any]) -> None:
     getattr(sys.modules.get("torch._dynamo.variables.functions"), "_spec_cache", {}).pop(fn, None)
 
 
+@versions.constant_when_compiling
+def inside_transform() -> bool:
+    """Whether `vmap`, `grad` or another of `torch.func`'s transforms is running."""
+    return torch._C._are_functorch_transforms_active()
+
+
 def inside_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def gradient_hooks(tensor: torch.Tensor) -> list[dict[int, Any]]:
+    """The tables of Python hooks that autograd calls for this tensor."""
+    return [hooks for hooks in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if hooks]
+
+
 def _key(device: str) -> str:
     return "Autocast" + torch._C._dispatch_key_for_device(device)
+
+
+def operator_names(pattern: str) -> set[str]:
+    """The names of this torch's aten operators that match a regular expression."""
+    matches = map(re.compile(rf"aten::({pattern})(\.|$)").match, torch._C._dispatch_get_all_op_names())
+    return {match[1] for match in matches if match}
 
 
 def operators(name: str) -> Iterator[Any]:
@@ -69,7 +91,7 @@ def register(device: str, kernels: Mapping[Any, Kernel]) -> Callable[[], None]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for op, kernel in kernels.items():
-            library.impl(op, kernel, _key(device), allow_override=True)
+            library.impl(op, kernel, _key(device), **versions.OVERRIDE)
     return library._destroy
 
 
@@ -81,16 +103,6 @@ def call_plainly(device: str, op: Any, args: Any, kwargs: Any) -> Any:
             return op(*args, **kwargs)
     finally:
         torch.set_autocast_enabled(device, True)
-
-
-def script_as(wrapper: Any, original: Any) -> Callable[[], object]:
-    """Have TorchScript compile calls of `wrapper` as calls of `original`. Returns the call that undoes this."""
-    table = torch.jit._builtins._get_builtin_table()
-    if id(original) in table:
-        table[id(wrapper)] = table[id(original)]
-    else:
-        wrapper.__prepare_scriptable__ = lambda: original
-    return lambda: table.pop(id(wrapper), None)
 
 
 def shared_storage(tensors: list[torch.Tensor]) -> torch.UntypedStorage | None:

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch.optim import optimizer as _optimizer
 
+from shim.torch_private import versions
 
-def allow_foreach(tensor_type: Any) -> None:
-    """Let torch's optimizers keep their multi-tensor path for a Parameter subclass."""
-    _optimizer._foreach_supported_types.append(tensor_type)
+
+def allow_foreach(undo: ExitStack, *tensor_types: Any) -> None:
+    """Let torch's optimizers keep their multi-tensor path for these Parameter subclasses."""
+    for tensor_type in tensor_types:
+        _optimizer._foreach_supported_types.append(tensor_type)
+        undo.callback(_optimizer._foreach_supported_types.remove, tensor_type)
 
 
 def with_step_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
@@ -34,15 +39,26 @@ def is_observed(optimizer: _optimizer.Optimizer) -> bool:
     return has_pre_hooks or has_post_hooks(optimizer) or torch.autograd._profiler_enabled()
 
 
-def bare_step(optimizer: Any) -> Callable[..., Any] | None:
-    """The class's `step` without torch's hooks. None if it has none, or if more than a scheduler has replaced it."""
-    hooked = getattr(type(optimizer), "step", None)
-    current = vars(optimizer).get("step", hooked)
-    if current is not hooked and hasattr(current, "_wrapped_by_lr_sched"):
-        current = getattr(current, "__wrapped__", None)
-    if current is hooked and hasattr(hooked, "hooked") and takes_hooks(optimizer):
-        return hooked.__wrapped__  # type: ignore[union-attr]
-    return None
+_HOOK_WRAPPER = with_step_hooks(lambda: None).__code__
+
+
+def without_step_hooks(step: Any) -> Callable[..., Any]:
+    """What torch wrapped in its step hooks. `step` itself if that wrapper is not the outermost."""
+    return step.__wrapped__ if getattr(step, "__code__", None) is _HOOK_WRAPPER else step
+
+
+def only_scheduled(optimizer: Any) -> bool:
+    """Whether the instance's `step` is just a scheduler's counter round that of its class."""
+    return versions.under_scheduler(vars(optimizer).get("step")) is type(optimizer).step
+
+
+def is_defined_by(function: Any, *modules: str) -> bool:
+    """Whether a function and its decorators are all from these modules or packages. A patch may copy `__module__`."""
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    inner = getattr(function, "__wrapped__", None)
+    if inner is None:
+        return home.startswith(modules)
+    return home.startswith(("torch.", *modules)) and is_defined_by(inner, *modules)
 
 
 def reports_to_schedulers(step: Any) -> Any:

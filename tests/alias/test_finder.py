@@ -105,13 +105,13 @@ def test_a_pickle_that_names_apexs_classes_loads():
 @pytest.mark.parametrize(
     "statement",
     [
-        "import apex.contrib",
+        "import apex.contrib.nccl_allocator",
         "from apex import transformer",
-        "from apex.mlp import MLP",
-        "from apex.contrib.xentropy import SoftmaxCrossEntropyLoss",
+        "from apex.fused_dense import FusedDense",
+        "from apex.contrib.optimizers.distributed_fused_adam import DistributedFusedAdam",
         "import apex.amp.no_such_file",
-        "from apex.optimizers import FP16_Optimizer",
-        "import fused_layer_norm_cuda",
+        "from apex.optimizers import NoSuchOptimizer",
+        "import fused_adam_cuda",
     ],
 )
 def test_the_rest_of_apex_raises_import_error(statement):
@@ -122,8 +122,8 @@ def test_the_rest_of_apex_raises_import_error(statement):
 
 def test_probes_for_the_rest_of_apex_say_no():
     shim.install()
-    assert importlib.util.find_spec("apex.contrib") is None
-    assert not hasattr(importlib.import_module("apex"), "contrib")
+    assert importlib.util.find_spec("apex.transformer") is None
+    assert not hasattr(importlib.import_module("apex"), "transformer")
 
 
 def test_spec_and_version_are_found_before_and_after_the_import():

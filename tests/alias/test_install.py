@@ -1,6 +1,9 @@
 import os
+import shutil
 import subprocess
 import sys
+import venv
+from pathlib import Path
 
 import pytest
 
@@ -54,3 +57,14 @@ def test_a_file_named_shim_beside_the_script_is_named(site):
         "from apex import amp"
     )
     assert f"{folder / 'shim.py'} hides the package shim" in child(code, folder)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="uses a POSIX environment's layout")
+def test_the_installed_pth_file_keeps_the_alias_where_a_script_replaces_the_search_path(tmp_path):
+    venv.create(tmp_path, symlinks=True)
+    shutil.copy(Path(shim.__file__).parent / "alias/startup/shim.pth", next(tmp_path.glob("lib/*/site-packages")))
+    probe = [tmp_path / "bin/python", "-c", "import importlib.util as u; print(u.find_spec('apex') is not None)"]
+    assert subprocess.check_output(probe, text=True) == "False\n"
+    shim.install()
+    os.environ["PYTHONPATH"] = "."
+    assert subprocess.check_output(probe, text=True) == "True\n"

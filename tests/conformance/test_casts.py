@@ -14,8 +14,8 @@ RECORDED = json.loads(Path(__file__).with_name("casts.json").read_text())
 # Where autocast's dtype is kept on purpose: docs/casts.md gives the reasons. Results for "hh", "ff" and "hf".
 H, S = "float16", "float32"
 DIFFERENT = {
-    'torch.einsum("ij,jk->ik", a, b)': (H, H, H),
-    "F.prelu(a, b[0])": (H, H, H),
+    'torch.einsum("ij,jk->ik", a, b)': (H, S, H),
+    "F.prelu(a, b[0])": (H, S, H),
     "torch.softmax(a, -1)": (S, S, S),
     "F.gelu(a)": (H, S, H),
     "a * b[0, 0]": (H, S, H),

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 import shim as amp
-from shim.core import recording
-from shim.core.capture import _fingerprint
+from shim.core.update import live_settings as recording
+from shim.graphs.step_graph import _fingerprint
 from shim.optimizers import FusedAdam, FusedLAMB, FusedNovoGrad, FusedSGD
 
 OPTIMIZERS = {
@@ -187,3 +187,79 @@ def test_a_learning_rate_on_the_gpu_is_read_there(no_waiting):
     with no_waiting():
         optimizer.step()
     assert weight.tolist() == [0.75, 0.75]
+
+
+class Gained(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.rate = nn.Parameter(torch.zeros(())), 1.0
+        self.register_buffer("gain", torch.ones(()))
+        self.register_buffer("total", torch.zeros(()))
+
+    def forward(self, x):
+        self.total = self.total + x
+        return self.weight * x * self.gain * self.rate
+
+
+class Trainer:
+    """Each step takes `x * boost * gain * rate` off the weight, and adds `x` to the total."""
+
+    def __init__(self):
+        self.model, self.calls = Gained().cuda(), 0
+        self.optimizer = torch.optim.SGD(self.model.parameters(), 1.0)
+        amp.initialize(self.model, self.optimizer, opt_level="O1", loss_scale=2.0, verbosity=0)
+
+    def step(self, x, *, boost=1.0):
+        self.calls += 1
+        self.optimizer.zero_grad()
+        with amp.scale_loss(self.model(x) * boost, self.optimizer) as scaled:
+            scaled.backward()
+        self.optimizer.step()
+
+
+@pytest.mark.gpu
+def test_replaced_buffers_and_attributes_are_noticed():
+    trainer, one = Trainer(), torch.ones((), device="cuda")
+    model, step = trainer.model, amp.capture(trainer.step, warmup=1)
+    for change in (lambda: None, lambda: setattr(model, "gain", 2 * one), lambda: setattr(model, "rate", 3.0)):
+        change()
+        for _ in range(10):
+            step(one)
+    assert (model.weight.item(), model.total.item(), trainer.calls) == (-90, 30, 6)
+
+
+@pytest.mark.gpu
+def test_methods_and_keywords():
+    class Captured(Trainer):
+        step = amp.capture(Trainer.step)
+
+    first, second, one = Captured(), Captured(), torch.ones((), device="cuda")
+    for i in range(8):
+        first.step(one, boost=one * i)
+        second.step(boost=2.0, x=one)
+    assert [(t.model.weight.item(), t.calls) for t in (first, second)] == [(-28, 4), (-16, 4)]
+    assert copy.deepcopy(first).calls == 4
+
+
+@pytest.mark.gpu
+def test_a_number_that_keeps_changing_is_reported():
+    trainer, one = Trainer(), torch.ones((), device="cuda")
+    step = amp.capture(trainer.step, warmup=1)
+    with pytest.warns(UserWarning, match="Argument 'boost' of a captured step has had 8 values"):
+        for i in range(10):
+            step(one, boost=float(i))
+    with pytest.warns(UserWarning, match="because Gained.rate keeps being replaced"):
+        for trainer.model.rate in range(10):
+            step(one)
+    assert trainer.model.weight.item() == -90
+
+
+@pytest.mark.gpu
+def test_training_goes_on_after_a_step_that_waits_for_the_gpu():
+    trainer, one = Trainer(), torch.ones((), device="cuda")
+    step = amp.capture(lambda x: (x.item(), trainer.step(x)), warmup=1)
+    step(one)
+    with pytest.raises(RuntimeError, match="captur"):
+        step(one)
+    trainer.step(torch.ones(()).pin_memory().cuda(non_blocking=True) + 0 * torch.rand((), device="cuda"))
+    assert trainer.model.weight.item() == -2

@@ -8,6 +8,7 @@ from torch import nn
 
 import shim as amp
 from shim import kernels
+from tests.core.norms import total_norm
 
 MEDDLING = {
     "nothing": lambda masters: None,
@@ -73,7 +74,7 @@ def test_masters_cost_no_pass_unless_they_are_read(device, monkeypatch):
         monkeypatch.setattr(kernels, name, lambda ts, *a, real=real: (touched.append(len(ts)), real(ts, *a))[1])
     amp.clip_grad_norm_(optimizer, 0.5)
     assert touched == [2, 2]  # the batch norm's own two
-    norm = nn.utils.get_total_norm([p.grad for p in amp.master_params(optimizer)])
+    norm = total_norm([p.grad for p in amp.master_params(optimizer)])
     assert touched == [2, 2, 4]
     assert norm.item() == pytest.approx(0.5, rel=1e-5)
 
@@ -125,7 +126,7 @@ def test_code_that_reads_gradients_without_python_finds_them_clipped(reader):
     norms = []
 
     def read(params):
-        norms.append(nn.utils.get_total_norm([torch.Tensor.grad.__get__(p) for p in params]).item())
+        norms.append(total_norm([torch.Tensor.grad.__get__(p) for p in params]).item())
 
     class Own(torch.optim.SGD):
         def step(self, closure=None):

@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence
 
-from shim.core.containers import cast_floats
+from shim.core.nested.walk import cast_floats
+from shim.torch_private import versions
 
 Pair = namedtuple("Pair", "x ids")
 
@@ -234,7 +235,8 @@ def test_a_container_may_hold_itself():
 def test_the_compiler_gives_the_same(kind):
     build, read = KINDS[kind]
     value = build(x=torch.tensor([0.5]), ids=torch.tensor([50257]))
-    whole = kind in ("tuple", "list", "dict", "OrderedDict", "Pair", "Frozen")
+    later = ("OrderedDict", "Pair", "Frozen") if versions.COMPILER_REBUILDS_CONTAINERS else ()
+    whole = kind in ("tuple", "list", "dict", *later)
     cast = torch.compile(cast_floats, backend="eager", fullgraph=whole)(value, torch.float16)
     torch.compiler.reset()
     assert type(cast) is type(value)

@@ -222,6 +222,7 @@ def assert_same_function(converted, model, x):
 
 @pytest.mark.parametrize("levels", [["O1"], ["O2"], ["O2", "O1"]], ids="+".join)
 @pytest.mark.parametrize("how", CONVERTERS)
+@pytest.mark.needs_torch(2, 8)
 def test_compile_and_export(how, levels, device, x, fresh_compiler):
     model, *_ = [prepared(level, device, Mixed()) for level in levels]
     assert_same_function(CONVERTERS[how](model, x), model, x)
@@ -242,6 +243,7 @@ def test_compile_with_a_graph_break(level, device, x, fresh_compiler):
     assert (x @ x.t()).dtype == torch.float16
 
 
+@pytest.mark.needs_torch(2, 8)
 def test_a_compiled_model_follows_disable_casts(device, x, fresh_compiler):
     compiled = torch.compile(prepared("O1", device), backend="aot_eager", fullgraph=True)
     assert compiled(x).dtype == torch.float16
@@ -249,6 +251,7 @@ def test_a_compiled_model_follows_disable_casts(device, x, fresh_compiler):
         assert compiled(x).dtype == torch.float32
 
 
+@pytest.mark.needs_torch(2, 8)
 def test_a_compiled_backward_is_not_cast(device, x, fresh_compiler):
     def protected(x):
         with amp.disable_casts():

@@ -8,7 +8,7 @@ from torch.nn.utils import parametrizations
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import shim as amp
-from shim.core import models
+from shim.core.model import prepare as models
 from shim.core.policy import LEVELS, OptionError, resolve
 
 H, S = torch.float16, torch.float32

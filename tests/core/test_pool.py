@@ -5,12 +5,14 @@ import torch
 from torch import nn
 
 import shim as amp
-from shim.core.pool import GradientPool
+from shim.core.grads.buffers import MasterGradBuffers
 
 HOLDS = {
     "itself": lambda grad: grad,
     "view": lambda grad: grad[1:],
     "data": lambda grad: grad.data,
+    "storage": lambda grad: grad.new_empty(0).set_(grad.untyped_storage()),
+    "dlpack": torch.from_dlpack,
     "as-another-grad": lambda grad: (owner := torch.zeros_like(grad), setattr(owner, "grad", grad))[0],
 }
 
@@ -32,19 +34,11 @@ def test_a_gradient_that_the_script_keeps_is_never_overwritten(device, size, hol
         assert (held.grad if hold == "as-another-grad" else held).unique().tolist() == [value]
 
 
-def test_tensors_are_reused_and_large_ones_free_their_memory(device):
-    pool, masters = GradientPool(), [torch.ones(4, device=device), torch.ones(1 << 17, device=device)]
-    for tensor in pool.lend(masters):
-        tensor.seen = True
-    del tensor
-    pool.reclaim()
-    assert [storage.nbytes() for storage in pool._storages] == [16, 0]
-    assert [(t.seen, t.untyped_storage().nbytes()) for t in pool.lend(masters)] == [(True, 16), (True, 1 << 19)]
-
-
-def test_a_tensor_that_numpy_has_seen_is_let_go():
-    pool, masters = GradientPool(), [torch.ones(1 << 17)]
-    pool.lend(masters)[0].numpy()
-    pool.private = False
-    pool.reclaim()
-    assert pool.lend(masters)[0].fill_(1).sum() == 1 << 17
+def test_small_tensors_are_reused_until_the_script_can_reach_them(device):
+    buffers, masters = MasterGradBuffers(), [torch.ones(4, device=device), torch.ones(1 << 17, device=device)]
+    first = buffers.lend(masters)
+    buffers.reclaim()
+    second = buffers.lend(masters)
+    assert [now is before for now, before in zip(second, first, strict=True)] == [True, False]
+    buffers.give_away()
+    assert buffers.lend(masters)[0] is not first[0]

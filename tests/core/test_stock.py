@@ -8,7 +8,8 @@ from torch import nn
 from torch.optim import SGD, Adam, AdamW
 
 import shim as amp
-from shim.core import stock
+from shim.core.update import torch_optim
+from shim.torch_private import RELEASE
 
 
 class MyAdam(Adam):
@@ -17,8 +18,8 @@ class MyAdam(Adam):
 
 @pytest.fixture
 def fused_steps(monkeypatch):
-    calls, update = [], stock.update
-    monkeypatch.setattr(stock, "update", lambda *args: (calls.append(1), update(*args)))
+    calls, update = [], torch_optim.update
+    monkeypatch.setattr(torch_optim, "update", lambda *args: (calls.append(1), update(*args)))
     return calls
 
 
@@ -46,7 +47,7 @@ COVERED = [
     (SGD, {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1}),
     (SGD, {"momentum": 0.5, "dampening": 0.5}),
     (Adam, {"weight_decay": 0.1}),
-    (Adam, {"weight_decay": 0.1, "decoupled_weight_decay": True}),
+    *[(Adam, {"weight_decay": 0.1, "decoupled_weight_decay": True})] * (RELEASE >= (2, 8)),
     (Adam, {"fused": True}),
     (AdamW, {"betas": (0.0, 0.5), "foreach": False}),
     (AdamW, {"lr": torch.tensor(0.1), "foreach": False}),

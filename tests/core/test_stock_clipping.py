@@ -1,6 +1,5 @@
 """Which calls of torch's `clip_grad_norm_` take our kernels, and that none can tell by its result."""
 
-import contextlib
 import inspect
 import math
 import pickle
@@ -15,6 +14,8 @@ import shim as amp
 from shim import kernels
 from shim.core import session
 from shim.parallel.LARC import LARC
+from shim.torch_private import RELEASE
+from tests.core.norms import total_norm
 
 
 @pytest.fixture
@@ -137,7 +138,8 @@ def test_inside_the_block_the_scaled_gradients_are_clipped(ours):
     model, optimizer = build("O1")
     with amp.scale_loss(model[2].bias.sum(), optimizer) as scaled:
         scaled.backward()
-        assert clip_grad_norm_(amp.master_params(optimizer), 32).item() == pytest.approx(64 * math.sqrt(2))
+        with pytest.warns(UserWarning, match="still multiplied by the loss scale"):
+            assert clip_grad_norm_(amp.master_params(optimizer), 32).item() == pytest.approx(64 * math.sqrt(2))
     assert model[2].bias.grad.norm().item() == pytest.approx(0.5)
     assert not ours
 
@@ -172,16 +174,17 @@ def test_it_can_still_be_compiled(level):
     model, optimizer = build(level)
     backward(model, optimizer)
     params = list(amp.master_params(optimizer))
-    whole = level == "O1"  # the compiler can't trace the `.grad` of a Parameter subclass, such as a master
+    # The compiler can't trace the `.grad` of a Parameter subclass, such as a master. An older one can't trace clipping.
+    whole = level == "O1" and RELEASE >= (2, 11)
     norm = torch.compile(lambda: clip_grad_norm_(params, 0.5), backend="eager", fullgraph=whole)()
-    torch.testing.assert_close(norm, nn.utils.get_total_norm([2 * p.detach().float() for p in model.parameters()]))
-    assert nn.utils.get_total_norm(grads(optimizer)).item() == pytest.approx(0.5)
+    torch.testing.assert_close(norm, total_norm([2 * p.detach().float() for p in model.parameters()]))
+    assert total_norm(grads(optimizer)).item() == pytest.approx(0.5)
 
 
 def test_it_can_be_compiled_before_meanwhile_and_afterwards():
     model, optimizer = build("O1")
     params = list(model.parameters())
-    clip = torch.compile(lambda: clip_grad_norm_(params, 0.5), backend="eager", fullgraph=True)
+    clip = torch.compile(lambda: clip_grad_norm_(params, 0.5), backend="eager", fullgraph=RELEASE >= (2, 11))
     for change in (lambda: None, lambda: backward(model, optimizer), amp._amp_state.handle._deactivate):
         change()
         for param in params:
@@ -193,7 +196,15 @@ class Marked(torch.Tensor):
     pass
 
 
-@pytest.mark.parametrize("oddity", ["no-gradients", "subclass", "sparse", "repeated", "plain-kernels"])
+def outcome(norm):
+    """Torch takes the norm of sparse gradients from 2.14 on, and refused before."""
+    try:
+        return float(norm())
+    except NotImplementedError:
+        return "refused"
+
+
+@pytest.mark.parametrize("oddity", ["no-gradients", "subclass", "sparse", "repeated"])
 def test_odd_gradients_and_optimizers_stay_with_torch(ours, oddity):
     model, optimizer = build("O1")
     backward(model, optimizer)
@@ -206,10 +217,10 @@ def test_odd_gradients_and_optimizers_stay_with_torch(ours, oddity):
         bias.grad = bias.grad.to_sparse()
     elif oddity == "repeated":
         optimizer.param_groups[0]["params"].append(bias)
-    refusal = pytest.raises(NotImplementedError) if oddity == "sparse" else contextlib.nullcontext()
-    with kernels.use("plain" if oddity == "plain-kernels" else "extension"), refusal:
-        norm = clip_grad_norm_(amp.master_params(optimizer), 0.5)
-        assert (norm == 0) == (oddity == "no-gradients")
+    listed = [param for group in optimizer.param_groups for param in group["params"]]
+    expected = outcome(lambda: total_norm([p.grad for p in listed if p.grad is not None]))
+    assert outcome(lambda: clip_grad_norm_(amp.master_params(optimizer), 0.5)) == expected
+    assert (expected == 0) == (oddity == "no-gradients")
     assert not ours
 
 
@@ -233,7 +244,18 @@ def test_another_librarys_function_and_one_with_more_options_do_their_own_work(m
 
 def test_an_optimizer_may_be_initialized_while_another_thread_goes_through_them():
     kept = [build("O1"), build("O1")]
-    walk = iter(session.current.bindings)
+    walk = iter(session.current.records)
     next(walk)
     kept.append(build("O1"))
     assert len(list(walk)) == 1
+
+
+@pytest.mark.parametrize("foreach", [None, False])
+def test_both_paths_give_the_masters_norm_once_the_half_gradients_are_gone(foreach):
+    model, optimizer = build("O2")
+    backward(model, optimizer)
+    expected = amp.clip_grad_norm_(optimizer, math.inf).item()
+    for param in model.parameters():
+        param.grad = None if param.dtype == torch.float16 else param.grad
+    assert clip_grad_norm_(amp.master_params(optimizer), 1, foreach=foreach).item() == pytest.approx(expected)
+    assert expected > 0

@@ -103,6 +103,7 @@ def test_training_through_another_form_of_the_model(form, like_float32):
 
 
 @pytest.mark.parametrize("level", ["O1", "O2"])
+@pytest.mark.needs_torch(2, 8)
 def test_an_export_of_a_copy_keeps_the_weights_of_its_moment(like_float32):
     def script(run):
         model, optimizer = run.setup()

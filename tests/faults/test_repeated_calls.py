@@ -54,19 +54,26 @@ def test_nothing_keeps_a_model_or_optimizer_alive(run):
 
 
 @dynamic_levels
-def test_a_new_optimizer_makes_fresh_scalers_which_earlier_ones_share(run):
-    generator, first = run.setup()
-    run.overflow(generator, first)
-    assert amp.status(first).loss_scale == SCALE / 2
-    critic, second = run.setup(seed=1)
-    assert amp.state_dict() == {"loss_scaler0": {"loss_scale": SCALE, "unskipped": 0}}
+def test_optimizers_that_have_had_no_pass_move_to_a_new_ones_scalers(run):
+    (generator, first), (critic, second) = run.setup(), run.setup(seed=1)
     run.overflow(generator, first)
     run.train(critic, second, [0])
     assert amp.state_dict() == {"loss_scaler0": {"loss_scale": SCALE / 2, "unskipped": 1}}
     assert (amp.status(first), amp.status(second)) == (
-        amp.Status(SCALE / 2, 0, 2, True),
+        amp.Status(SCALE / 2, 0, 1, True),
         amp.Status(SCALE / 2, 1, 0, False),
     )
+
+
+@dynamic_levels
+def test_an_optimizer_in_training_keeps_its_scale_and_its_next_pass_is_what_gets_saved(run):
+    generator, first = run.setup()
+    run.overflow(generator, first)
+    _, second = run.setup(seed=1)
+    assert amp.state_dict() == {"loss_scaler0": {"loss_scale": SCALE, "unskipped": 0}}
+    run.overflow(generator, first)
+    assert amp.state_dict() == {"loss_scaler0": {"loss_scale": SCALE / 4, "unskipped": 0}}
+    assert (amp.status(first).loss_scale, amp.status(second).loss_scale) == (SCALE / 4, SCALE)
 
 
 @pytest.mark.parametrize("other", ["O0", "O2", "O3", "O5"])
@@ -80,7 +87,7 @@ def test_an_earlier_optimizer_with_other_settings_keeps_them(other, like_float32
         run.train(model, optimizer)
         if not run.plain:
             assert amp.status(optimizer) == amp.Status(SCALE / 2, 6, 1, False)
-            assert amp.state_dict() == {"loss_scaler0": {"loss_scale": 8.0, "unskipped": 0}}
+            assert amp.state_dict() == {"loss_scaler0": {"loss_scale": SCALE / 2, "unskipped": 3}}
         return run.moved(model)
 
     like_float32(script)

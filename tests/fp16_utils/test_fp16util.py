@@ -29,6 +29,12 @@ def test_token_ids_stay_integers(convert):
     assert convert(embedding)(torch.tensor([2049])).item() == embedding.weight[2049].item()
 
 
+@pytest.mark.parametrize("convert", [fp16_utils.network_to_half, fp16_utils.FP16Model])
+def test_uint8_images_are_cast(convert):
+    output = convert(nn.Identity())(torch.tensor([255], dtype=torch.uint8))
+    assert (output.dtype, output.item()) == (HALF, 255)
+
+
 def test_batch_norms_return_to_float32(device):
     model = fp16_utils.BN_convert_float(network(device).half())
     assert [t.dtype for t in (model[0].weight, model[1].weight, model[2].running_var)] == [HALF, FLOAT, FLOAT]

@@ -8,6 +8,7 @@ import torch
 
 from shim import kernels
 from shim.kernels import backend as chosen
+from shim.kernels import gpu
 
 
 @pytest.fixture
@@ -16,7 +17,7 @@ def without_extension(monkeypatch):
     extension, missing = chosen._load()
     monkeypatch.setattr(chosen, "extension", extension)
     monkeypatch.setattr(chosen, "_missing", missing)
-    for cached in (chosen._obstacle, chosen.say_slow):
+    for cached in (chosen._obstacle, gpu.say_once):
         cached.cache_clear()
     yield
     chosen._obstacle.cache_clear()
@@ -49,3 +50,13 @@ def test_an_extension_of_another_version_is_not_used(monkeypatch):
 def test_an_unknown_choice_is_refused():
     with pytest.raises(ValueError, match=r"'fast'.*'extension' and 'plain'"), kernels.use("fast"):
         pass
+
+
+def test_blocks_may_end_in_any_order_as_those_of_two_threads_do():
+    first, second, cpu = kernels.use("plain"), kernels.use("plain"), torch.device("cpu")
+    first.__enter__()
+    second.__enter__()
+    first.__exit__(None, None, None)
+    assert not kernels.is_native(cpu)
+    second.__exit__(None, None, None)
+    assert kernels.is_native(cpu)

@@ -11,6 +11,8 @@ from torch._subclasses import FakeTensorMode
 from shim import kernels
 from shim.kernels import backend as chosen
 from shim.kernels.plain import RULES
+from shim.torch_private import tensors as private
+from shim.torch_private import versions
 
 SHAPE_OF = {  # lists, settings
     "unscale": (3, 0),
@@ -21,6 +23,7 @@ SHAPE_OF = {  # lists, settings
     "count": (1, 0),
     "sgd": (5, 6),
     "adam": (6, 9),
+    "early_adam": (6, 9),
     "lamb_moments": (5, 9),
     "lamb_weights": (5, 9),
     "novograd": (5, 9),
@@ -97,7 +100,7 @@ def test_the_property_covers_every_rule():
 
 @quick
 @given(name=st.sampled_from(sorted(SHAPE_OF)), data=st.data())
-def test_any_lists_are_run_left_out_or_refused(device, name, data):
+def test_any_lists_are_run_left_out_or_refused(device, reader, name, data):
     lists, setting_count = SHAPE_OF[name]
     mostly = lambda usual, *rare: data.draw(st.sampled_from([usual] * 24 + list(rare)))  # noqa: E731
     with guarded(device) as make, contextlib.suppress(TypeError, ValueError):
@@ -128,7 +131,7 @@ def test_scalar_operations_refuse_ill_formed_state(device, picks):
 
 
 @pytest.mark.parametrize("kind", ["strided", "expanded", "double", "int", "sparse", "meta", "freed", "fake", "wrapper"])
-def test_tensors_without_flat_float_memory_are_left_out(device, kind):
+def test_tensors_without_flat_float_memory_are_left_out(device, reader, kind):
     with guarded(device) as make:
         columns = [[make("good"), make("good")], [make("good"), make(kind)]]
         left, _ = chosen.extension.apply("copy", -1 if device == "cpu" else 0, columns, (), *[None] * 5)
@@ -156,5 +159,15 @@ def test_a_call_that_is_launched_in_parts_has_each_row_once(device):
     assert counters.tolist() == list(range(1, 20_001))
 
 
-def test_the_extension_can_prefetch_this_torchs_tensors():
-    assert chosen.extension.looks_ahead()
+def test_a_torch_with_the_exchange_api_is_read_through_it():
+    assert chosen.extension.attach(versions.EXCHANGE_API, private.current_stream) == (versions.EXCHANGE_API is not None)
+
+
+def test_either_reader_tells_layouts_and_dtypes_apart(device, reader):
+    source = torch.randn(2, 3, 4, 5, device=device).contiguous(memory_format=torch.channels_last)
+    targets = [torch.zeros_like(source, dtype=dtype) for dtype in (torch.float32, torch.float16, torch.bfloat16)]
+    others = [torch.zeros(source.shape, device=device), torch.zeros_like(source, dtype=torch.int32)]
+    columns = [[source] * 5, targets + others]
+    left, _ = chosen.extension.apply("copy", -1 if device == "cpu" else 0, columns, (), *[None] * 5)
+    assert left == [3, 4]
+    assert all(torch.equal(target, source.to(target.dtype)) for target in targets)

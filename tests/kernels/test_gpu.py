@@ -1,5 +1,9 @@
 """What only a GPU shows: streams, several devices in a call, and sizes past 32 bits."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -8,7 +12,7 @@ from shim import kernels
 pytestmark = pytest.mark.gpu
 
 
-def test_kernels_run_on_the_current_stream(backend):
+def test_kernels_run_on_the_current_stream(backend, reader):
     source, target = torch.zeros(1 << 20, device="cuda"), torch.zeros(1 << 20, device="cuda")
     busy = torch.ones(4096, 4096, device="cuda")
     kernels.copy([source], [target])  # the first launch loads the kernel, and may wait for the device
@@ -72,3 +76,20 @@ def test_more_than_2_to_the_31_elements():
         assert flag == 1
     del halves, weights, means, variances, copies
     torch.cuda.empty_cache()
+
+
+def test_a_kernel_can_be_compiled_and_loaded_in_the_middle_of_a_capture(tmp_path):
+    script = """
+import torch
+from shim import kernels
+counters, graph = [torch.zeros((), device="cuda") for _ in range(300)], torch.cuda.CUDAGraph()
+with kernels.use("extension"), torch.cuda.graph(graph):
+    kernels.count(counters)
+for _ in range(3):
+    graph.replay()
+assert torch.stack(counters).unique().tolist() == [3]
+"""
+    environment = {**os.environ, "SHIM_CACHE_DIR": str(tmp_path)}
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "compiling its GPU kernels" in done.stderr

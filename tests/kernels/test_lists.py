@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shim.kernels import lists
+from shim.kernels.backend import extension
 
 ITEMS = [None, torch.ones(2), torch.ones(2), torch.nn.Parameter(torch.ones(())), torch.eye(2).to_sparse(), "text"]
 picks = st.lists(st.integers(0, len(ITEMS) - 1), max_size=9)
@@ -39,3 +40,7 @@ def test_a_property_may_empty_the_list(chores):
 
     tensors = [torch.ones(1).as_subclass(Destructive) for _ in range(9)]
     assert set(chores[0](tensors, "grad")) == {1}
+
+
+def test_the_extension_finds_what_to_prefetch_on_this_torch():
+    assert extension.looks_ahead()

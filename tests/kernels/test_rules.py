@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -136,18 +137,20 @@ def test_sgd(make, device, dtype, nesterov, late, count):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(("trust", "decoupled", "t"), [(False, True, 1), (False, False, 1000), (True, True, 3)])
 @pytest.mark.parametrize("settings_on_device", [False, True])
-def test_adam_and_lamb(make, device, dtype, trust, decoupled, t, settings_on_device):
+def test_adam_and_lamb(make, device, backend, dtype, trust, decoupled, t, settings_on_device):
+    # torch's fused Adam, which the plain path calls, rounds its betas to float32 on a GPU.
+    beta2 = torch.tensor(0.999).item() if (backend, device) == ("plain", "cuda") else 0.999
     grads, weights, means, copies = make(dtype), make(), make(), make(dtype)
     variances = [v.abs_().add_(0.1) for v in make()]
     want = [[], [], []]
     for g, w, m, v in zip(*map(wide, (grads, weights, means, variances)), strict=True):
         g = g / 2 + (0 if decoupled else 0.01 * w)
-        m, v = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g * g
-        u = m / (1 - 0.9**t) / ((v / (1 - 0.999**t)).sqrt() + 1e-8) + (0.01 * w if decoupled else 0)
+        m, v = 0.9 * m + 0.1 * g, beta2 * v + (1 - beta2) * g * g
+        u = m / (1 - 0.9**t) / ((v / (1 - beta2**t)).sqrt() + 1e-8) + (0.01 * w if decoupled else 0)
         ratio = w.norm() / u.norm() if trust and w.numel() else 1
         for column, value in zip(want, (w - 0.1 * ratio * u, m, v), strict=True):
             column.append(value)
-    settings = AdamSettings(0.1, 1 - 0.9, 1 - 0.999, 1e-8, 0.01, decoupled)
+    settings = AdamSettings(0.1, 1 - 0.9, 1 - beta2, 1e-8, 0.01, decoupled)
     settings = torch.tensor([float(s) for s in settings], device=device) if settings_on_device else settings
     steps = [scalar(t, device)] * len(grads)
     kernels.lamb(grads, weights, means, variances, copies, steps, settings, trust, factor=scalar(0.5, device))
@@ -200,12 +203,47 @@ def test_any_number_of_tensors(device, count):
     assert_near(outs, [grad.double() / 4 for grad in grads])
 
 
-def test_autograd_notices_a_write(device):
+def test_autograd_notices_a_multiplication(device):
     weight = torch.ones(3, device=device, requires_grad=True)
-    loss = (weight * weight).sum()
-    kernels.copy([torch.zeros(3, device=device)], [weight])
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        loss.backward()
+    for write in (
+        lambda: kernels.multiply([weight], scalar(2, device)),
+        lambda: kernels.axpby([weight], None, [weight], 2, 0),
+    ):
+        loss = (weight * weight).sum()
+        write()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+def test_a_backward_through_an_older_graph_survives_updates_and_copies(make, device):
+    grads, means, variances = make(), make(), [variance.abs_() for variance in make()]
+    weights, copies = ([tensor.requires_grad_() for tensor in make(dtype)] for dtype in DTYPES[:2])
+    loss = sum((tensor * tensor).sum() for tensor in weights + copies)
+    adam, steps = AdamSettings(0.1, 0.1, 0.1, 1e-8, 0.1, True), [scalar(1, device)] * len(grads)
+    kernels.sgd(grads, weights, means, copies, None, SgdSettings(0.1, 0.9, 0, 0.1, False, False))
+    kernels.adam(grads, weights, means, variances, copies, steps, adam)
+    kernels.lamb(grads, weights, means, variances, copies, steps, adam, True)
+    kernels.novograd(grads, weights, means, copies, steps, torch.ones(len(grads), device=device), adam)
+    kernels.adagrad(grads, weights, variances, copies, AdagradSettings(0.1, 1e-6, 0, False))
+    kernels.copy(weights, copies)
+    loss.backward()
+    assert_near([weight.grad for weight in weights], [2 * weight for weight in wide(weights)])
+
+
+def test_threads_train_side_by_side(device):
+    def train(value):
+        kind = type("Kind", (torch.nn.Parameter,), {})  # more classes than the binding remembers
+        grads, weights = [torch.full((n,), value, device=device) for n in range(1, 9)], []
+        weights += [kind(torch.zeros_like(grad)) for grad in grads]
+        outs, flag, found = [torch.empty_like(grad) for grad in grads], scalar(0, device, torch.int32), set()
+        for _ in range(10):
+            found.add(kernels.unscale(grads, None, outs, scalar(2, device), flag, norms=True).sum().item())
+            kernels.sgd(outs, weights, None, None, None, SgdSettings(1, 0, 0, 0, False, False))
+        return found, torch.cat(weights).unique().tolist()
+
+    values = [2.0 * i for i in range(12)]
+    with ThreadPoolExecutor(len(values)) as pool:
+        assert list(pool.map(train, values)) == [({9 * value**2}, [-5 * value]) for value in values]
 
 
 def test_float64_keeps_its_precision(device):

@@ -10,7 +10,7 @@ import torch
 from shim import kernels
 from shim.kernels.settings import LEDGER_SIZE, RING_SIZE, Counter, ScaleSettings, Slot
 
-pytestmark = pytest.mark.usefixtures("backend")
+pytestmark = pytest.mark.usefixtures("backend", "waits")
 RULE = ScaleSettings(dynamic=True, window=3, floor=0.25, ceiling=16, neutral=1, loss_id=2)
 
 

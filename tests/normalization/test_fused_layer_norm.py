@@ -1,3 +1,5 @@
+import inspect
+
 import pytest
 import torch
 from torch import nn
@@ -5,6 +7,7 @@ from torch import nn
 import shim as amp
 from shim.normalization import FusedLayerNorm, FusedRMSNorm, MixedFusedLayerNorm, MixedFusedRMSNorm
 from shim.normalization import fused_layer_norm as functions
+from shim.torch_private import versions
 
 TWINS = [
     (FusedLayerNorm, nn.LayerNorm),
@@ -74,3 +77,57 @@ def test_a_weight_counts_without_a_bias():
     x, weight = torch.randn(3, 4), torch.full((4,), 10.0)
     expected = nn.functional.layer_norm(x, (4,), weight, eps=1e-6)
     torch.testing.assert_close(functions.fused_layer_norm_affine(x, weight, None, 4), expected)
+
+
+@pytest.mark.parametrize(("ours", "theirs"), TWINS)
+@pytest.mark.parametrize("affine", [True, False])
+@pytest.mark.parametrize("dtype", [HALF, torch.bfloat16])
+def test_inside_autocast_a_norm_takes_and_gives_its_dtype(device, ours, theirs, affine, dtype):
+    x, layer = torch.randn(3, 8, device=device), ours(8, elementwise_affine=affine).to(device)
+    squares_in_half = theirs is nn.RMSNorm and versions.rms_norm is not nn.functional.rms_norm
+    inner = torch.float32 if squares_in_half else dtype
+    want = theirs(8, eps=1e-5, elementwise_affine=affine).to(device, inner)(x.to(dtype).to(inner)).to(dtype)
+    with torch.autocast(device, dtype):
+        torch.testing.assert_close(layer(x), want, rtol=0, atol=0)
+
+
+def test_o1_leaves_a_norm_in_float32(device):
+    layer, x = FusedLayerNorm(8).to(device), torch.randn(3, 8, device=device)
+    want = layer(x)
+    torch.testing.assert_close(amp.initialize(layer, opt_level="O1", verbosity=0)(x), want)
+
+
+@pytest.mark.parametrize("kind", [MixedFusedLayerNorm, MixedFusedRMSNorm])
+def test_mixed_norms_ignore_megatrons_keywords(kind):
+    assert kind(4, 0.5, sequence_parallel_enabled=True, no_persist_layer_norm=False).eps == 0.5
+
+
+@pytest.mark.parametrize(
+    ("function", "reference", "parameters"),
+    [
+        (functions.FusedLayerNormAffineFunction, nn.functional.layer_norm, 2),
+        (functions.FusedRMSNormAffineFunction, nn.functional.rms_norm, 1),
+    ],
+)
+def test_megatron_can_inspect_and_apply_the_functions(function, reference, parameters):
+    assert inspect.getfullargspec(function.forward).args[-3:] == ["normalized_shape", "eps", "memory_efficient"]
+    x, affine = torch.randn(3, 4), torch.randn(parameters, 4)
+    want = reference(x, (4,), *affine, eps=0.1)
+    torch.testing.assert_close(function.apply(x, *affine, torch.Size([4]), 0.1, True), want)
+    torch.testing.assert_close(function.forward(None, x, *affine, torch.Size([4]), 0.1), want)
+
+
+@pytest.mark.parametrize(("ours", "theirs"), TWINS)
+def test_layers_compile_into_one_graph(ours, theirs):
+    x = torch.randn(3, 2, 4)
+    compiled = torch.compile(ours((2, 4), eps=0.1), fullgraph=True, backend="eager")
+    torch.testing.assert_close(compiled(x), theirs((2, 4), eps=0.1)(x))
+
+
+@pytest.mark.parametrize("affine", [True, False])
+def test_an_rms_norm_reaches_the_onnx_exporter_as_plain_operations(device, affine, monkeypatch):
+    norm, x = FusedRMSNorm((2, 4), 0.1, affine).to(device).half(), torch.randn(3, 2, 4, device=device).half() * 300
+    wanted = norm(x)
+    monkeypatch.setattr(torch.onnx, "is_in_onnx_export", lambda: True)
+    monkeypatch.setattr("shim.torch_private.versions.rms_norm", None)
+    torch.testing.assert_close(norm(x), wanted)

@@ -6,6 +6,7 @@ import io
 import math
 import pickle
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -13,11 +14,21 @@ from torch import nn
 from torch.optim import SGD, Adam, AdamW
 
 import shim as amp
-from shim.optimizers import FusedAdagrad, FusedAdam, FusedLAMB, FusedNovoGrad, FusedSGD
+from shim.optimizers import (
+    FusedAdagrad,
+    FusedAdam,
+    FusedLAMB,
+    FusedMixedPrecisionLamb,
+    FusedNovoGrad,
+    FusedSGD,
+    transformers_adamw,
+)
 
 FUSED = {
     "FusedSGD": lambda p: FusedSGD(p, 0.05, momentum=0.9, dampening=0.5, weight_decay=0.1),
     "FusedAdam": lambda p: FusedAdam(p, 0.01, weight_decay=0.1),
+    "FusedAdam-2019": lambda p: FusedAdam(p, 0.01, weight_decay=0.1, max_grad_norm=0.25),
+    "transformers": lambda p: transformers_adamw.AdamW(p, 0.01, weight_decay=0.1),
     "FusedLAMB": lambda p: FusedLAMB(p, 0.01),
     "FusedNovoGrad": lambda p: FusedNovoGrad(p, 0.01, weight_decay=0.1),
     "FusedNovoGrad-max": lambda p: FusedNovoGrad(p, 0.01, norm_type=0, init_zero=True),
@@ -135,18 +146,57 @@ def test_works_with_grad_scaler(kind, device):
     torch.testing.assert_close(model.state_dict(), want.state_dict())
 
 
-def test_capturable_adam_takes_grad_scalers_half_gradients(device):
+@pytest.mark.parametrize(
+    ("plain", "mixed"),
+    [
+        (FusedAdam, partial(FusedAdam, capturable=True, master_weights=True)),
+        (FusedLAMB, partial(FusedMixedPrecisionLamb, reduced_precision_dtype=torch.float16)),
+    ],
+    ids=["adam", "lamb"],
+)
+@pytest.mark.parametrize("passes_scaler", [False, True])
+def test_own_masters_take_grad_scalers_half_gradients(device, plain, mixed, passes_scaler):
     want = Linear().half().float().to(device)
-    train(want, FusedAdam(want.parameters(), 1e-4), range(4), scaled=False)
+    train(want, plain(want.parameters(), 1e-4), range(4), scaled=False)
     model, scaler = Linear().half().to(device), torch.amp.GradScaler(device, init_scale=256)
-    optimizer = FusedAdam(model.parameters(), 1e-4, capturable=True, master_weights=True)
+    optimizer = mixed(model.parameters(), 1e-4)
     for i, factor in ((0, math.inf), (0, 1), (1, 1), (2, 1), (3, 1)):
         optimizer.zero_grad()
         scaler.scale(model(batch(i, device)) * factor).backward()
-        scaler.step(optimizer)
+        optimizer.step(grad_scaler=scaler) if passes_scaler else scaler.step(optimizer)
         scaler.update()
     torch.testing.assert_close(optimizer.state[model.weight]["master"], want.weight, rtol=0, atol=1e-6)
     assert torch.equal(model.weight, want.weight.half())
+    assert torch.equal(model.weight.grad, batch(3, device).half())  # unscaled, as after any step of GradScaler's
+
+
+def test_param_groups_master_lists_the_copies_that_are_stepped(device):
+    weight = torch.ones(2, dtype=torch.float16, device=device, requires_grad=True)
+    assert FusedAdam([weight]).param_groups_master == [{"params": [None]}]
+    optimizer = FusedAdam([weight], 1e-5, capturable=True, master_weights=True)
+    (master,) = optimizer.param_groups_master[0]["params"]
+    assert optimizer.state[weight].keys() == {"exp_avg", "exp_avg_sq", "master"}
+    weight.sum().backward()
+    optimizer.step()
+    assert master.tolist() == pytest.approx([1 - 1e-5] * 2, abs=1e-7)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("resumed", [False, True])
+def test_a_graph_of_capturable_adam_follows_its_scheduler(resumed):
+    weight = torch.zeros(4, device="cuda", requires_grad=True)
+    weight.grad = torch.ones_like(weight)
+    optimizer, graph = FusedAdam([weight], lr=1.0, capturable=True), torch.cuda.CUDAGraph()
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.1)
+    if resumed:
+        optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
+    optimizer.step()
+    with torch.cuda.graph(graph):
+        optimizer.step()
+    for _ in range(2):
+        scheduler.step()
+        graph.replay()
+    assert weight.tolist() == pytest.approx([-1.11] * 4, abs=1e-4)
 
 
 @fused
@@ -184,16 +234,43 @@ def test_layouts_of_gradient_and_state_do_not_matter(kind, device):
     ],
     ids=["sgd", "adamw", "adam", "adagrad"],
 )
-def test_continues_from_torchs_optimizer_with_its_results(ours, torchs, device, backend):
-    want = Linear().to(device)
-    reference = torchs(want.parameters())
-    train(want, reference, [0, 1], scaled=False)
-    model = copy.deepcopy(want)
-    optimizer = ours(model.parameters())
-    optimizer.load_state_dict(through_a_file(reference.state_dict()))
-    for pair in ((want, reference), (model, optimizer)):
-        train(*pair, [2, 3, 4], scaled=False)
+@pytest.mark.parametrize("turns", ["to", "ot", "otot", "toto"])
+def test_state_crosses_between_torchs_optimizer_and_ours(ours, torchs, device, backend, turns):
+    want, model, saved = Linear().to(device), Linear().to(device), None
+    train(want, torchs(want.parameters()), range(2 * len(turns)), scaled=False)
+    for i, turn in enumerate(turns):
+        optimizer = {"t": torchs, "o": ours}[turn](model.parameters())
+        if saved:
+            optimizer.load_state_dict(saved)
+        train(model, optimizer, [2 * i, 2 * i + 1], scaled=False)
+        saved = through_a_file(optimizer.state_dict())
     torch.testing.assert_close(model.state_dict(), want.state_dict())
+
+
+@pytest.mark.parametrize(("ours", "torchs"), [(FusedAdam, AdamW), (FusedAdagrad, torch.optim.Adagrad)])
+def test_a_checkpoint_from_o2_trains_on_in_plain_torch(ours, torchs, place):
+    model, plain, want = (Linear().to(place) for _ in range(3))
+    train(want, torchs(want.parameters(), 0.01, weight_decay=0.1), range(4), scaled=False)
+    optimizer = ours(model.parameters(), 0.01, weight_decay=0.1)
+    amp.initialize(model, optimizer, opt_level="O2", max_loss_scale=1024, verbosity=0)
+    train(model, optimizer, [0, None, 1])
+    other = torchs(plain.parameters())
+    for owner, source in (plain, model), (other, optimizer):
+        owner.load_state_dict(through_a_file(source.state_dict()))
+    train(plain, other, [2, 3], scaled=False)
+    torch.testing.assert_close(plain.state_dict(), want.state_dict())
+
+
+@pytest.mark.parametrize("option", [{"amsgrad": True}, {"maximize": True}, {"decoupled_weight_decay": False}])
+def test_a_state_from_another_rule_is_reported_and_still_loads(option):
+    model, optimizer = build("AdamW", "cpu")
+    train(model, optimizer, [0, 1], scaled=False)
+    saved, ours = optimizer.state_dict(), FusedAdam(model.parameters())
+    saved["param_groups"][0].update(option)
+    with pytest.warns(UserWarning, match=f"setting of {next(iter(option))}"):
+        ours.load_state_dict(saved)
+    assert ours.param_groups[0]["step"] == 2
+    assert torch.equal(ours.state[model.weight]["exp_avg"], optimizer.state[model.weight]["exp_avg"])
 
 
 @pytest.mark.parametrize("cls", CLASSES)
@@ -219,7 +296,7 @@ def test_bad_options_are_echoed(cls, name, value):
     assert repr(value) in str(refusal.value)
 
 
-@pytest.mark.parametrize("cls", CLASSES)
+@pytest.mark.parametrize("cls", [*CLASSES, FusedMixedPrecisionLamb, transformers_adamw.AdamW])
 def test_docstring_example(cls):
     outcome = doctest.testmod(sys.modules[cls.__module__], extraglobs={"torch": torch})
     assert outcome.attempted and not outcome.failed

@@ -93,6 +93,37 @@ def test_with_amp_it_adapts_clips_and_skips(device, inner, level, wrap_first):
     assert seen == pytest.approx([1.5, 1.5, 1.125])
 
 
+@pytest.mark.parametrize("level", ["O1", "O2"])
+@pytest.mark.parametrize("scheduler_first", [True, False])
+def test_it_takes_a_scheduler_and_can_then_be_copied(device, level, scheduler_first):
+    model = nn.Linear(1, 1, bias=False).to(device)
+    nn.init.constant_(model.weight, 2.0)
+    optimizer = LARC(stock(model.parameters()), 0.25, clip=False)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5) if scheduler_first else None
+    amp.initialize(model, optimizer, opt_level=level, max_loss_scale=8.0, verbosity=0)
+    scheduler = scheduler or torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+    for _ in range(2):
+        optimizer.zero_grad()
+        with amp.scale_loss(model.weight.sum(), optimizer) as scaled:
+            scaled.backward()
+        optimizer.step()
+        scheduler.step()
+    for clone in copy.deepcopy(optimizer), pickle.loads(pickle.dumps(optimizer)):
+        (weight,) = clone.param_groups[0]["params"]
+        weight.grad = torch.ones_like(weight)
+        clone.step()
+        assert weight.item() == pytest.approx(2 * (1 - 1 / 4) * (1 - 1 / 8) * (1 - 1 / 16))
+    assert model.weight.item() == pytest.approx(2 * (1 - 1 / 4) * (1 - 1 / 8))
+
+
+def test_grad_scaler_unscales_for_it_whatever_the_inner_optimizer_offers(device):
+    weight, scaler = torch.full((1,), 2.0, device=device, requires_grad=True), torch.amp.GradScaler(device)
+    optimizer = LARC(amp.optimizers.FusedAdam([weight], lr=0.5, capturable=True))
+    scaler.scale(weight.sum() * float("inf")).backward()
+    scaler.step(optimizer)
+    assert weight.item() == 2
+
+
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 def test_a_step_never_waits_for_the_gpu():

@@ -1,9 +1,12 @@
 """One process. matrix/distributed has the cases with several ranks."""
 
 import copy
+import pickle
 
 import pytest
 import torch
+import torch.distributed as dist
+import torch.nn.functional as F
 from torch import nn
 
 import shim as amp
@@ -58,13 +61,82 @@ def test_a_wrong_shape_is_refused_before_it_counts(shape):
     assert layer.num_batches_tracked == 0
 
 
-def test_conversion_warns_when_it_drops_a_forward():
-    class Activated(nn.BatchNorm1d):
-        def forward(self, x):
-            return super().forward(x).relu()
+class Activated(nn.BatchNorm1d):
+    def __init__(self, channels):
+        super().__init__(channels)
+        self.act, self.gain = nn.PReLU(), nn.Parameter(torch.tensor(3.0))
 
-    with pytest.warns(UserWarning, match="'0' \\(Activated\\) has a forward of its own"):
-        convert_syncbn_model(nn.Sequential(Activated(4)))
+    def forward(self, x):
+        return self.act(super().forward(x)) * self.gain
+
+
+class Functional(nn.BatchNorm1d):
+    """As timm's BatchNormAct2d."""
+
+    def forward(self, x):
+        return F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, self.training, 0.3).relu()
+
+
+class FrozenByForward(nn.BatchNorm1d):
+    def forward(self, x):
+        return F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, training=False)
+
+
+class FrozenByMode(nn.BatchNorm1d):
+    def train(self, mode=True):
+        return super().train(False)
+
+
+class OnTorchsSync(nn.SyncBatchNorm):
+    def forward(self, x):
+        return super().forward(x).tanh()
+
+
+@pytest.fixture
+def twin_rank(monkeypatch):
+    """A second rank whose batch is this one's plus 1."""
+
+    def all_gather(gathered, ours, group):
+        gathered[0].copy_(ours)
+        gathered[1].copy_(ours)[1].add_(1)  # the rows are count, mean and squared deviations
+
+    monkeypatch.setattr(dist, "is_initialized", lambda: True)
+    monkeypatch.setattr(dist, "get_world_size", lambda group: 2)
+    monkeypatch.setattr(dist, "all_gather", all_gather)
+
+
+SUBCLASSES = [Activated, Functional, FrozenByForward, FrozenByMode, OnTorchsSync]
+
+
+@pytest.mark.parametrize("kind", SUBCLASSES)
+def test_a_subclass_keeps_what_it_adds_and_shares_statistics(kind, request):
+    original, x = nn.Sequential(kind(3)).train(), torch.arange(12.0).view(4, 3).sin()
+    model = convert_syncbn_model(copy.deepcopy(original)).train()
+    assert isinstance(model[0], kind) and isinstance(model[0], SyncBatchNorm)
+    want = original(torch.cat([x, x + 1]))[:4]
+    request.getfixturevalue("twin_rank")
+    torch.testing.assert_close(model(x), want)
+    counter = "0.num_batches_tracked"
+    torch.testing.assert_close(*({**m.state_dict(), counter: 0} for m in (model, original)))
+    torch.testing.assert_close(model.eval()(x), original.eval()(x))
+
+
+@pytest.mark.parametrize("kind", SUBCLASSES)
+def test_a_converted_subclass_can_be_copied_pickled_and_converted_again(kind, device):
+    original, x = kind(3).to(device), torch.randn(4, 3, device=device)
+    layer = convert_syncbn_model(original)
+    assert type(original) is kind
+    for clone in copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)), convert_syncbn_model(layer):
+        assert type(clone) is type(layer)
+        torch.testing.assert_close(clone(x), original(x))
+
+
+def test_hooks_and_attributes_survive():
+    model = nn.Sequential(nn.BatchNorm1d(1))
+    model[0].tag = "stem"
+    model[0].register_forward_hook(lambda module, inputs, output: output * 0 + 7)
+    convert_syncbn_model(model)
+    assert (model[0].tag, model(torch.randn(2, 1)).tolist()) == ("stem", [[7], [7]])
 
 
 def test_a_lazy_batch_norm_is_refused_before_anything_is_converted():

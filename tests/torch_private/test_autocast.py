@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from shim.torch_private import autocast as private
+from shim.torch_private.script import script_as
 
 aten = torch.ops.aten
 
@@ -75,7 +76,7 @@ def test_script_as_adds_and_removes_a_built_in():
     def wrapper(x):
         return torch.exp(x)
 
-    undo = private.script_as(wrapper, torch.exp)
+    undo = script_as(wrapper, torch.exp)
     assert torch.jit._builtins._find_builtin(wrapper) == "aten::exp"
     undo()
     assert torch.jit._builtins._find_builtin(wrapper) is None

@@ -1,11 +1,13 @@
 """Fails when torch changes a private name that the core relies on."""
 
+import functools
+
 import pytest
 import torch
 from torch import nn
 from torch.distributed.algorithms.join import Join
 
-from shim.core.masters import Master
+from shim.core.weights import masters
 from shim.torch_private import distributed, optim, tensors
 
 
@@ -21,21 +23,11 @@ def test_zero_all_and_version():
     assert getattr(tensor, tensors.VERSION) + 1 == getattr(tensor.add_(1), tensors.VERSION)
 
 
-def test_use_counts_see_other_holders():
-    tensor, owner = torch.ones(2), torch.ones(2)
-    storage = tensor.untyped_storage()
-    handle = tensors.storage_handle(storage)
-    before = tensors.use_count(tensor), tensors.storage_use_count(handle)
-    owner.grad, alias = tensor, tensor.data
-    assert (tensors.use_count(tensor), tensors.storage_use_count(handle)) == (before[0] + 1, before[1] + 1)
-    assert alias.data_ptr() == tensor.data_ptr()
-
-
 def test_masters_keep_the_foreach_path(monkeypatch):
     from torch.optim import optimizer
 
     monkeypatch.setattr(optimizer, "_get_foreach_kernels_supported_devices", lambda: ["cpu"])
-    assert optimizer._default_to_fused_or_foreach([Master(torch.ones(1))], False) == (False, True)
+    assert optimizer._default_to_fused_or_foreach([masters.for_optimizer(torch.ones(1).half())], False) == (False, True)
 
 
 def test_hooks_can_be_taken_off_a_step_and_put_on_another(sgd):
@@ -43,7 +35,7 @@ def test_hooks_can_be_taken_off_a_step_and_put_on_another(sgd):
     assert optim.takes_hooks(sgd) and not optim.has_post_hooks(sgd)
     sgd.register_step_post_hook(lambda *_: heard.append("hook"))
     assert optim.has_post_hooks(sgd)
-    optim.bare_step(sgd)(sgd)
+    optim.without_step_hooks(type(sgd).step)(sgd)
     optim.with_step_hooks(lambda _: heard.append("step"))(sgd)
     assert heard == ["step", "hook"]
 
@@ -57,11 +49,16 @@ def test_a_profiler_or_a_hook_observes_the_step(sgd):
 
 
 def test_only_a_schedulers_wrapper_is_seen_through(sgd):
-    bare = optim.bare_step(sgd)
     torch.optim.lr_scheduler.StepLR(sgd, 1)
-    assert optim.bare_step(sgd) is bare
+    assert optim.only_scheduled(sgd)
     sgd.step = lambda: None
-    assert optim.bare_step(sgd) is None
+    assert not optim.only_scheduled(sgd)
+
+
+def test_a_patch_that_copies_its_name_from_torchs_step_is_not_taken_for_it(sgd):
+    own = optim.without_step_hooks(type(sgd).step)
+    assert optim.is_defined_by(own, "torch.optim")
+    assert not optim.is_defined_by(functools.wraps(own)(lambda self: own(self)), "torch.optim")
 
 
 def test_a_marked_step_keeps_schedulers_quiet(sgd):

@@ -13,12 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shim.torch_private import versions
 from shim.torch_private.autocast import inside_backward, uncompiled
 
 #: For each device type: whether it casts, and to which dtype.
 Setting = list[tuple[str, bool, torch.dtype]]
 
-#: The device types that cast, each with its low precision.
+#: The device types that cast, each with its low precision. Replaced, never changed, since threads share it.
 halves: dict[str, torch.dtype] = {}
 
 
@@ -52,6 +53,7 @@ def switch_on() -> None:
     if not _thread.before:
         _thread.cache_before = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
+    _give_back(_thread.before.keys() - halves.keys())
     for device, half in halves.items():
         _thread.before.setdefault(device, (torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)))
         torch.set_autocast_enabled(device, True)
@@ -60,14 +62,19 @@ def switch_on() -> None:
 
 def switch_off() -> None:
     """Forget every device type, and put this thread's autocast back as `switch_on` found it."""
-    halves.clear()
+    global halves
+    halves = {}
     if _thread.before:
         torch.set_autocast_cache_enabled(_thread.cache_before)
-    for device, (enabled, dtype) in _thread.before.items():
+    _give_back(set(_thread.before))
+    _thread.deferred = False
+
+
+def _give_back(devices: set[str]) -> None:
+    for device in devices:
+        enabled, dtype = _thread.before.pop(device)
         torch.set_autocast_enabled(device, enabled)
         torch.set_autocast_dtype(device, dtype)
-    _thread.before.clear()
-    _thread.deferred = False
 
 
 @uncompiled
@@ -91,7 +98,7 @@ class Scope:
     @uncompiled
     def __init__(self, setting: Setting | None = None, cache: bool = False) -> None:
         self.setting = setting
-        self.cache = cache
+        self.cache = cache and versions.AUTOCAST_CACHE_IS_SAFE
 
     @uncompiled
     def __enter__(self) -> None:

@@ -1,28 +1,48 @@
-"""Turning the casts on and off for the process, and the user's own rules."""
+"""Turning the casts on and off for the process, and keeping them on the devices where models need them."""
 
 from __future__ import annotations
 
-import inspect
-import threading
-from collections.abc import Iterable, Mapping
+import gc
+from collections.abc import Iterable
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
-from shim.core.casts import operators, patches, state
-from shim.core.casts.wrappers import Kind, casting
+from shim.core import patching
+from shim.core.casts import hooks, mixed, operators, patches, registry, state
+from shim.core.casts.wrappers import Function, around
 from shim.core.policy import HALVES, OptionError
-from shim.core.replacing import patch
 from shim.torch_private.autocast import uncompiled
+from shim.torch_private.modules import CONVERT
 
-_lock = threading.RLock()
-_undo = ExitStack()  # takes back every change to torch
 _allow_banned = False
-_functional: dict[str, Kind] = {}
-_registered: dict[tuple[int, str], tuple[Any, Kind]] = {}
+_models = WeakIdKeyDictionary()  # each living model that casts -> its low precision
+_asked_for: set[str] = set()  # device types that have casts without a model
+
+
+@patching.row("autocast's state", when="O1, O4", why="It is left on in the calling thread, with its weight cache off.")
+def autocast(undo: ExitStack) -> None:
+    undo.callback(state.switch_off)
+
+
+@around
+def _then_follow(original: Function, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    result = original(module, *args, **kwargs)
+    if module in _models:
+        follow(module, _models[module])
+        _release_cpu()
+    return result
+
+
+@patching.row("`Module.to` and `Module.cuda`", when="O1, O4", why="The casts follow a model to its GPU.")
+def moves(undo: ExitStack) -> None:
+    patching.replace(undo, nn.Module, CONVERT, _then_follow)
+
+
+_ROWS = (autocast, operators.rules, moves, *patches.ROWS, hooks.gradient_hooks, registry.replacements)
 
 
 def enable(device_types: Iterable[str], dtype: torch.dtype, allow_banned: bool = False) -> None:
@@ -33,18 +53,58 @@ def enable(device_types: Iterable[str], dtype: torch.dtype, allow_banned: bool =
     global _allow_banned
     if dtype not in HALVES:
         raise OptionError(f"The casts cannot use {dtype}. The choices are {', '.join(map(str, HALVES))}.")
-    devices = [device for device in device_types if torch.amp.is_autocast_available(device)]
-    with _lock:
-        if any(state.halves.get(device) != dtype for device in devices) or allow_banned > _allow_banned:
-            state.halves.update(dict.fromkeys(devices, dtype))
-            _allow_banned |= allow_banned
-            _reinstall()
-        if state.halves:
-            state.switch_on()
+    with patching.lock:
+        if allow_banned > _allow_banned:
+            _allow_banned = True
+            operators.rules.undo()
+            patches.refusals.undo()
+        _set(state.halves | dict.fromkeys(filter(torch.amp.is_autocast_available, device_types), dtype))
+
+
+def enable_without_model(device_type: str, allow_banned: bool) -> None:
+    """Turn the casts on wherever the models may move. If they are on already, their low precision stays."""
+    _asked_for.add(device_type)
+    half = state.halves.get(device_type) or next(iter(state.halves.values()), torch.float16)
+    enable([device_type], half, allow_banned)
+
+
+def _set(halves: dict[str, torch.dtype]) -> None:
+    if not halves:
+        for row in reversed(_ROWS):
+            row.undo()
+        return
+    if halves != state.halves:
+        operators.rules.undo()
+        state.halves = halves
+    operators.rules.apply(halves, _allow_banned)
+    for row in _ROWS:
+        if row is not patches.refusals or not _allow_banned:
+            row.apply()
+    state.switch_on()
+
+
+def add_model(model: nn.Module, dtype: torch.dtype) -> None:
+    """Note that `model` needs casts to `dtype`, for as long as it lives."""
+    with patching.lock:
+        _models[model] = dtype
+
+
+def remove_model(model: nn.Module) -> None:
+    """Note that `model` needs no casts any more. If no other model does, they go off. Registrations are remembered."""
+    if _models.pop(model, None) is None:
+        return
+    if _models:
+        gc.collect()  # a dropped model may linger in a cycle
+    with patching.lock:
+        if _models:
+            _release_cpu()
+        else:
+            _asked_for.clear()
+            _set({})
 
 
 @uncompiled
-def follow(model: torch.nn.Module, dtype: torch.dtype) -> None:
+def follow(model: nn.Module, dtype: torch.dtype) -> None:
     """Extend the casts, if they are on, to the accelerator that `model` has been moved to since.
 
     Not to the CPU: a model that goes there for evaluation or export ran in float32 under Apex.
@@ -54,57 +114,22 @@ def follow(model: torch.nn.Module, dtype: torch.dtype) -> None:
         enable([weight.device.type], dtype)
 
 
+def _release_cpu() -> None:
+    """Once every model has left the CPU, what runs there is other code, which Apex never cast."""
+    with patching.lock:
+        elsewhere = {device: half for device, half in state.halves.items() if device != "cpu"}
+        could_go = elsewhere and "cpu" in state.halves and "cpu" not in _asked_for
+        if could_go and not any(weight.is_cpu for model in list(_models) for weight in model.parameters()):
+            _set(elsewhere)
+
+
 def disable() -> None:
-    """Put torch back as it was, and forget every registration."""
+    """Take back every change that the casts made to torch, and forget every model and registration."""
     global _allow_banned
-    with _lock:
-        _undo.close()
-        _functional.clear()
-        _registered.clear()
+    with patching.lock:
+        _set({})
+        mixed.operands.undo()
+        registry.clear()
+        _models.clear()
+        _asked_for.clear()
         _allow_banned = False
-        state.switch_off()
-
-
-def register(owner: Any, name: str, kind: Kind) -> None:
-    """Have `owner.name` cast its arguments whenever the casts are on, whatever its built-in rule."""
-    if not isinstance(name, str) or not callable(getattr(owner, name, None)):
-        raise OptionError(f"No function named {name!r} in {owner!r}. Pass the module or class, then the name.")
-    with ExitStack() as trial:
-        try:
-            patch(trial, owner, name, partial(casting, kind=kind))
-        except (AttributeError, TypeError) as error:
-            raise OptionError(
-                f"{name!r} of {owner!r} cannot be replaced. Wrap it in amp.{kind}_function and call that."
-            ) from error
-    with _lock:
-        _registered[id(owner), name] = (owner, kind)
-        _reinstall()
-
-
-def set_functional_rules(rules: Mapping[str, Kind]) -> None:
-    """Replace the set of `torch.nn.functional` names that depart from their built-in rule. `register` outranks it."""
-    with _lock:
-        if rules != _functional:
-            _functional.clear()
-            _functional.update(rules)
-            _reinstall()
-
-
-def _is_operation(owner: Any, name: str) -> bool:
-    """Whether all its tensors are arguments, as in torch's functions. A layer's method also has weights to cast."""
-    function = getattr(owner, name)
-    is_method = isinstance(owner, type) or inspect.ismethod(function)
-    home = (getattr(function, "__module__", None) or "").partition(".")[0]
-    return owner is torch.Tensor or (home == "torch" and not is_method)
-
-
-def _reinstall() -> None:
-    _undo.close()
-    if not state.halves:
-        return
-    for device, half in state.halves.items():
-        _undo.callback(operators.install(device, half, _allow_banned))
-    patches.install(_undo, _allow_banned)
-    own = {(id(F), name): (F, kind) for name, kind in _functional.items()} | _registered
-    for (_, name), (owner, kind) in own.items():
-        patch(_undo, owner, name, partial(casting, kind=kind, final=_is_operation(owner, name)))

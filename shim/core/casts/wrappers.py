@@ -10,13 +10,21 @@ import torch
 from torch import Tensor
 
 from shim.core.casts import state
-from shim.core.containers import map_sequences
+from shim.core.nested.walk import map_sequences
 from shim.core.policy import HALVES
+from shim.torch_private import versions
 
 #: What a function's floating arguments become. "keep" leaves them as they are.
 Kind = Literal["half", "float", "promote", "keep"]
 
+Function = Callable[..., Any]
+
 CASTABLE = (*HALVES, torch.float32)
+
+
+def around(advice: Function) -> Callable[[Function], Function]:
+    """Turn `advice(original, *args, **kwargs)` into what `patching.replace` takes."""
+    return lambda original: functools.partial(advice, original)
 
 
 def widest(tensors: Iterable[Tensor]) -> torch.dtype:
@@ -44,12 +52,13 @@ def _cast(arguments: Any, kind: Kind) -> Any:
     return arguments if kind == "keep" else map_sequences(arguments, cast)
 
 
-def casting(fn: Callable[..., Any], kind: Kind, *, final: bool = False) -> Callable[..., Any]:
+def casting(fn: Function, kind: Kind, *, final: bool = False) -> Function:
     """`fn` with its arguments cast. With `final` the operations inside it do not cast them again."""
 
+    @versions.keep_when_compiled
     @functools.wraps(fn)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if not state.halves:
+        if not state.active():
             return fn(*args, **kwargs)
         names = [name for name in kwargs if name != "out"]
         args, values = _cast((args, [kwargs[name] for name in names]), kind)

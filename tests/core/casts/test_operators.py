@@ -38,10 +38,30 @@ UNCAST = """
 F.affine_grid(a[None, :2, :3], (1, 1, 9, 9), align_corners=False); torch.cov(a); torch.corrcoef(a)
 torch.linalg.pinv(a[:2]); torch.pinverse(a[:2]); torch.linalg.matrix_power(a, 3); a.matrix_power(2)
 torch.linalg.multi_dot([a, b, a]); torch.linalg.vecdot(a, b); torch.tensordot(a, b, 1); a.cov(); a[:2].pinverse()
+torch.einsum("ij,jk->ik", a, b); torch.einsum("t,f->tf", a[0], b[0]); torch.einsum(a, [0, 1], b, [1, 2]); a.inner(b)
+F.scaled_dot_product_attention(a[None], b[None], a[None]); F.prelu(a - 0.5, b[0]); torch.linalg.matmul(a, b)
+torch.linalg.matrix_exp(a); torch.convolution(a[None], b[..., None], None, [1], [0], [1], False, [0], 1)
 """
 SPARSE = """
 torch.sparse.mm(b.to_sparse(), a); torch.sparse.addmm(b, b.to_sparse(), a); torch.spmm(b.to_sparse(), a)
 torch.dsmm(b.to_sparse(), a); torch.pinverse(a[:2]); torch.linalg.matrix_power(a[:1, :1], -1)
+"""
+NO_HALF_KERNEL = """
+torch.svd(a).S; torch.linalg.svdvals(a); a.det(); a.slogdet()[1]; a.inverse(); torch.linalg.solve_ex(a, b)[0]
+torch.linalg.qr(a).R; torch.linalg.eigvalsh(a); torch.linalg.lu_factor(a)[0]; torch.linalg.matrix_norm(a, 2)
+torch.linalg.solve_triangular(a, b, upper=True); torch.fft.rfft2(a[:3, :3]).abs(); torch.fft.hfft2(a[:3, :3])
+a.quantile(0.3); a.histc(3); F.pdist(a); F.rrelu(a); torch.special.ndtri(a); torch.polar(a, a).real
+a.angle(); torch.igamma(a, a); torch.special.gammaincc(a, a)
+"""
+MIXED = """
+torch.einsum("ij,jk->ik", a, b); torch.einsum("ij,jk", b, a); F.prelu(a - 0.5, b[0])
+F.scaled_dot_product_attention(b[None], b[None], a[None]); F.scaled_dot_product_attention(a[None], a[None], a[None], b)
+"""
+OTHER_HALF = """
+torch.addcmul(a, b, b); torch.addcdiv(a, b, b); a.atan2(b); a[0].dot(b[0]); torch.cat([a, b]); torch.stack([a, b])
+a.roll(1, 0); a.index_copy(0, t, b); a.scatter_add(0, t[None], b); a.index_put((t,), b); torch.tensordot(a, b, 1)
+a.exp_(); a.pow_(2); a.cpu(); a.__iadd__(b.float()); torch.einsum("ij,jk", a, b); a[:, :3].cross(b[:, :3], dim=1)
+F.scaled_dot_product_attention(a[None], b[None], a[None]); F.bilinear(a, a, b[None])
 """
 IN_PLACE = """
 a.addmm_(b, b); a[0].addmv_(b, b[0]); a.addr_(b[0], b[0]); a.addbmm_(b[None], b[None]); a.atan2_(b); a.div_(b)
@@ -82,6 +102,7 @@ def test_operations_that_apex_never_cast_have_no_half_product_inside(on, single)
     assert_rule(UNCAST, single, single.t().contiguous(), torch.float32)
 
 
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
 @pytest.mark.parametrize("expression", expressions(UNCAST))
 def test_those_operations_stay_float32_under_a_transform(on, single, expression):
     def total(a):
@@ -89,10 +110,50 @@ def test_those_operations_stay_float32_under_a_transform(on, single, expression)
 
     leaf = single.clone().requires_grad_()
     torch.testing.assert_close(torch.func.grad(total)(single), torch.autograd.grad(total(leaf), leaf)[0])
+    if not any(name in expression for name in ("cov", "corrcoef", "affine_grid")):  # torch cannot map these
+        torch.testing.assert_close(torch.vmap(total)(single[None])[0], total(single))
+
+
+def test_names_that_were_imported_earlier_stay_float32_too(device, single):
+    functions = (torch.cov, torch.corrcoef, torch.pinverse, torch.linalg.multi_dot, torch.linalg.matmul, torch.inner)
+    calls = list(zip(functions, [[single]] * 3 + [[[single] * 3]] + [[single] * 2] * 2, strict=True))
+    want = [function(*args) for function, args in calls]
+    casts.enable([device], torch.float16)
+    torch.testing.assert_close([function(*args) for function, args in calls], want, rtol=0, atol=0)
 
 
 def test_sparse_products_and_inverses_run_in_float32(on, half, single):
     assert_rule(SPARSE, half, single, torch.float32)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_operations_without_a_half_kernel_run_in_float32(device, single, dtype):
+    a = (single + torch.eye(4, device=device)).div(2).to(dtype)
+    want = [evaluate(expression, a.float(), single) for expression in expressions(NO_HALF_KERNEL)]
+    casts.enable([device], dtype)
+    torch.testing.assert_close([evaluate(expression, a, single) for expression in expressions(NO_HALF_KERNEL)], want)
+
+
+def test_complex_numbers_can_be_made_from_bfloat16(device, single):
+    a = single.bfloat16()
+    want = torch.complex(a[:, 0].float(), a[:, 1].float())
+    casts.enable([device], torch.bfloat16)
+    assert torch.equal(torch.complex(a[:, 0], a[:, 1]), want)
+    assert torch.equal(torch.view_as_complex(a[:, :2]), want)
+
+
+def test_mixed_operands_that_apex_refused_go_to_half(on, half, single):
+    assert_rule(MIXED, half, single, torch.float16)
+    assert_rule('torch.einsum("ij,j->ij", a, b[0]); torch.einsum("i,j", a[0], b[0])', half, single, torch.float32)
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [(torch.float16, torch.bfloat16), (torch.bfloat16, torch.float16)])
+def test_tensors_of_the_other_half_dtype_are_unharmed(device, single, ours, theirs):
+    a, b = single.to(theirs), single.flip(0).to(theirs)
+    want = [evaluate(expression, a, b) for expression in expressions(OTHER_HALF)]
+    casts.enable([device], ours)
+    got = [evaluate(expression, a, b) for expression in expressions(OTHER_HALF)]
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
 
 
 def test_promotions(on, half, single):
@@ -185,11 +246,8 @@ def test_transformer_layers_run(on, device, training):
             torch.testing.assert_close(got.float(), layer(x), rtol=0, atol=2e-2)
 
 
-def test_cuda_runs_no_python_for_the_operations_of_a_common_layer(monkeypatch):
-    ruled = {}
-    monkeypatch.setattr(operators.private, "register", lambda device, kernels: ruled.update(kernels))
-    operators.install("cuda", torch.float16, allow_banned=False)
-    names = {op.overloadpacket.__name__ for op in ruled}
+def test_cuda_runs_no_python_for_the_operations_of_a_common_layer():
+    names = {op.overloadpacket.__name__ for op in operators._table("cuda", torch.float16, allow_banned=False)}
     assert "std" in names
     assert names.isdisjoint(["conv2d", "linear", "matmul", "lstm", "add", "mul", "cat", "sum", "max_pool2d"])
     assert names.isdisjoint(["batch_norm", "layer_norm", "softmax", "gelu", "relu"])

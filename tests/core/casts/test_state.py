@@ -7,6 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 import shim as amp
 from shim.core import casts
+from shim.torch_private import versions
 
 
 def product(x):
@@ -119,7 +120,8 @@ def test_a_weight_used_in_a_loop_is_cast_once_and_gets_its_gradient(device, sing
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         loss = model(single[:3]).sum() + model(single[3:]).sum()
-    assert len({t.data_ptr() for t in saved if t.shape == (4, 4)}) == 2  # one copy a forward
+    copies = 2 if versions.AUTOCAST_CACHE_IS_SAFE else 4  # one a forward, or else one for each use that is saved
+    assert len({t.data_ptr() for t in saved if t.shape == (4, 4)}) == copies
     torch.testing.assert_close(torch.autograd.grad(loss, model.weight)[0], want, rtol=1e-2, atol=1e-2)
 
 

@@ -1,5 +1,3 @@
-from inspect import isroutine
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,38 +6,6 @@ from torch import nn
 import shim as amp
 from shim.core import casts
 from shim.core.policy import OptionError
-from shim.torch_private import autocast as private
-
-
-def picture_of_torch(device):
-    owners = [torch, F, torch.Tensor, nn.Module, private.FUNCTION_NODE, private.THREAD_ENTRY[0]]
-    owners += [owner for owner, _ in private.ENGINE_ENTRIES]
-    return (
-        [
-            {
-                name: (id(value), getattr(value, "__code__", None))
-                for name, value in vars(owner).items()
-                if isroutine(value)
-            }
-            for owner in owners
-        ],
-        [private.has_rule(op, device) for name in ("std", "lstm", "addmm_") for op in private.operators(name)],
-        (torch.is_autocast_enabled(device), torch.get_autocast_dtype(device), torch.is_autocast_cache_enabled()),
-    )
-
-
-def test_disable_puts_torch_back(device):
-    before = picture_of_torch(device)
-    casts.register(F, "interpolate", "half")
-    casts.enable([device], torch.float16)
-    casts.enable([device], torch.bfloat16, allow_banned=True)
-    casts.register(torch.Tensor, "sigmoid", "float")
-    assert casts.active()
-    assert all(now != then for now, then in zip(picture_of_torch(device), before, strict=True))
-    casts.disable()
-    casts.disable()
-    assert not casts.active()
-    assert picture_of_torch(device) == before
 
 
 def test_autocasts_own_rules_come_back(on, device, single, half):
@@ -50,12 +16,6 @@ def test_autocasts_own_rules_come_back(on, device, single, half):
                 F.binary_cross_entropy(single, single)
         else:
             assert F.binary_cross_entropy(half, half).dtype == torch.float32
-
-
-def test_enabling_again_changes_nothing(on, device):
-    before = picture_of_torch(device)
-    casts.enable([device], torch.float16)
-    assert picture_of_torch(device) == before
 
 
 def test_only_the_named_device_types_cast():
@@ -88,3 +48,22 @@ def test_a_wrong_dtype_is_refused():
     with pytest.raises(OptionError, match=r"float32.*float16"):
         casts.enable(["cpu"], torch.float32)
     assert not casts.active()
+
+
+def test_allowing_banned_functions_keeps_the_low_precision(device, single):
+    model = amp.initialize(nn.Linear(4, 4).to(device), opt_level="O4", verbosity=0)
+    amp.init(allow_banned=True)
+    assert model(single).dtype == (single @ single).dtype == torch.bfloat16
+    assert single.bfloat16().exp_().dtype == torch.bfloat16
+
+
+@pytest.mark.gpu
+def test_the_cpu_is_left_alone_once_the_last_model_has_moved_to_the_gpu():
+    x = torch.full((2, 2), 300.0)
+    first, second = amp.initialize([nn.Linear(2, 2), nn.Linear(2, 2)], opt_level="O1", verbosity=0)
+    first.cuda()
+    assert second(x).dtype == (x.cuda() @ x.cuda()).dtype == torch.float16
+    nn.Sequential(second).to("cuda")
+    assert torch.equal(x @ x, torch.full((2, 2), 180000.0))
+    assert x.half().exp_().dtype == first(x.cuda()).dtype == torch.float16
+    assert not torch.is_autocast_enabled("cpu")

@@ -1,0 +1,1 @@
+"""Gradients, from backward until the step."""

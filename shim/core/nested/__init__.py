@@ -1,0 +1,1 @@
+"""Tensors inside containers and batch objects."""

@@ -1,0 +1,1 @@
+"""What keeps several processes in agreement."""

@@ -1,0 +1,1 @@
+"""The loss scale, and the skipping of steps after an overflow."""

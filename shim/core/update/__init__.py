@@ -1,0 +1,1 @@
+"""Optimizers' updates on shim's kernels."""

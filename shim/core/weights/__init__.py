@@ -1,0 +1,1 @@
+"""Half weights and their float32 masters."""

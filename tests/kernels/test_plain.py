@@ -1,0 +1,103 @@
+"""The plain path's work grows with the number of shapes, and not with the number of tensors."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from shim import kernels
+from shim.kernels import AdagradSettings, AdamSettings, SgdSettings
+from shim.kernels.plain import stacked
+
+pytestmark = pytest.mark.usefixtures("waits")
+ADAM = AdamSettings(0.1, 0.1, 0.01, 1e-8, 0.01, True)
+CALLS = {
+    "unscale": lambda t: kernels.unscale(t.half, None, t.g, t.factor, t.flag, norms=True),
+    "accumulate": lambda t: kernels.unscale(t.half, t.g, t.g, t.factor, t.flag),
+    "copy": lambda t: kernels.copy(t.w, t.half),
+    "multiply": lambda t: kernels.multiply(t.g, t.factor),
+    "norms": lambda t: kernels.squared_norms(t.g, t.flag),
+    "count": lambda t: kernels.count(t.steps, t.flag),
+    "sgd": lambda t: kernels.sgd(t.g, t.w, t.m, t.half, None, SgdSettings(0.1, 0.9, 0, 0.1, True, False), t.flag),
+    "adam": lambda t: kernels.adam(t.g, t.w, t.m, t.v, t.half, t.steps, ADAM, t.flag, t.factor),
+    "lamb": lambda t: kernels.lamb(t.g, t.w, t.m, t.v, t.half, t.steps, ADAM, True, t.flag),
+    "adagrad": lambda t: kernels.adagrad(t.g, t.w, t.v, t.half, AdagradSettings(0.1, 1e-6, 0, False), t.flag),
+}
+
+
+class Tensors:
+    def __init__(self, device, repeats):
+        torch.manual_seed(0)
+        shapes = [(3,), (2, 5), (), (4, 1, 2, 2)] * repeats
+        self.g, self.w, self.m, self.v, half = ([torch.rand(s).to(device) for s in shapes] for _ in range(5))
+        self.half = [tensor.half() for tensor in half]
+        self.steps = [torch.tensor(1.0 + i, device=device) for i in range(len(shapes))]
+        self.factor, self.flag = torch.tensor(0.5, device=device), torch.zeros((), dtype=torch.int32, device=device)
+
+
+class Operations(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.count += not function.is_view and "empty" not in str(function)
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_more_tensors_take_no_more_operations(device, name):
+    counts = []
+    for tensors in (Tensors(device, 2), Tensors(device, 9)):
+        with kernels.use("plain"), Operations() as operations:
+            CALLS[name](tensors)
+        counts.append(operations.count)
+    assert 0 < counts[0] == counts[1]
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_each_row_of_a_stack_gets_what_the_extension_gives_it(device, name, monkeypatch):
+    monkeypatch.setattr(stacked, "MAX_ELEMENTS", 20)
+    found = []
+    for choice in ("plain", "extension"):
+        tensors = Tensors(device, 5)
+        with kernels.use(choice):
+            found.append({"sums": CALLS[name](tensors), **vars(tensors)})
+    torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("name", ["count", "sgd", "adam", "lamb", "adagrad"])
+def test_a_skipped_call_changes_nothing(device, name):
+    tensors, want = Tensors(device, 2), Tensors(device, 2)
+    tensors.flag.fill_(1), want.flag.fill_(1)
+    with kernels.use("plain"):
+        CALLS[name](tensors)
+    torch.testing.assert_close(vars(tensors), vars(want), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", [name for name in CALLS if name != "multiply"])
+def test_version_counters_stay(device, name):
+    tensors = Tensors(device, 2)
+    everything = [*tensors.g, *tensors.w, *tensors.half]
+    before = [tensor._version for tensor in everything]
+    with kernels.use("plain"):
+        CALLS[name](tensors)
+    assert [tensor._version for tensor in everything] == before
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["unscale", "sgd", "adam", "count"])
+def test_a_captured_call_reads_its_flag_at_each_replay(name):
+    tensors, want, graph = Tensors("cuda", 2), Tensors("cuda", 2), torch.cuda.CUDAGraph()
+    with kernels.use("plain"), torch.cuda.graph(graph):
+        CALLS[name](tensors)
+    for skip in (0, 1, 0):
+        tensors.flag.fill_(skip), want.flag.fill_(skip)
+        graph.replay()
+        CALLS[name](want)
+    torch.testing.assert_close(vars(tensors), vars(want))
+
+
+def test_finite_values_whose_squares_overflow_are_no_overflow(device, backend):
+    grads, flag = [torch.full((9,), 3e38, device=device)], torch.zeros((), dtype=torch.int32, device=device)
+    kernels.unscale(grads, None, grads, torch.tensor(1.0, device=device), flag)
+    assert not flag
+    kernels.unscale(grads, None, grads, torch.tensor(0.5, device=device), flag)
+    assert flag

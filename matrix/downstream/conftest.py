@@ -10,6 +10,11 @@ THEIR_WARNINGS = [
     r"ignore:.*invalid escape sequence",
     r"ignore:distutils Version classes are deprecated:DeprecationWarning",
     r"ignore:Converting a tensor with requires_grad=True to a scalar:UserWarning:catalyst",
+    r"ignore:`ModuleAvailableCache` is a special case:DeprecationWarning",
+    r"ignore:.*pkg_resources",
+    r"ignore:`torch.jit.(script|interface)` is deprecated",
+    r"ignore:The dataloader.*does not have many workers",
+    r"ignore:GPU available but not used",
 ]
 
 

@@ -1,6 +1,5 @@
 """Catalyst 20.12's ``fp16={"apex": True}``, through the alias."""
 
-import collections.abc
 from functools import partial
 
 import pytest
@@ -10,7 +9,6 @@ import shim
 from matrix.downstream import toy
 
 shim.install()
-collections.Mapping, collections.MutableMapping = collections.abc.Mapping, collections.abc.MutableMapping  # Python 3.9
 
 from catalyst import dl  # noqa: E402
 

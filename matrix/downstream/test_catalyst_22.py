@@ -5,6 +5,7 @@ import subprocess
 import sys
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -304,7 +305,7 @@ def test_an_optimizer_keeps_to_its_own_scalers_after_a_run_at_another_level():
         return AmpEngine(level, verbosity=0, cpu=True)
 
     first = fit(cpu("O2"), [Poison("loss", 1, 2)], 1)
-    fit(cpu("O0"), [], 1)
+    second = fit(cpu("O0"), [], 1)
     model, optimizer = first.model, first.optimizer.optimizer
     first.train(
         engine=cpu("O2"), model=model, optimizer=optimizer, criterion=first.criterion, loaders={"train": toy.loader()}
@@ -313,16 +314,36 @@ def test_an_optimizer_keeps_to_its_own_scalers_after_a_run_at_another_level():
     assert first.epoch_metrics["train"]["loss_scale"] == state["amp"]["scalers"]["loss_scaler0"]["loss_scale"] == 32768
     state["amp"]["scalers"]["loss_scaler0"]["loss_scale"] = 8.0
     first.optimizer.load_state_dict(state)
-    assert (amp.status(optimizer).loss_scale, amp.state_dict()["loss_scaler0"]["loss_scale"]) == (8, 1)
+    assert (amp.status(optimizer).loss_scale, amp.status(second.optimizer.optimizer).loss_scale) == (8, 1)
+    assert amp.state_dict()["loss_scaler0"]["loss_scale"] == 8  # the scalers of the latest pass
+
+
+def test_larc_follows_float32():
+    reference, optimizer = single()
+    optimizer, criterion = LARC(optimizer), torch.nn.CrossEntropyLoss()
+    for features, targets in toy.loader():
+        optimizer.zero_grad()
+        criterion(reference(features), targets).backward()
+        optimizer.step()
+
+    model, optimizer = single()
+    dl.SupervisedRunner().train(
+        engine=AmpEngine("O2", verbosity=0, cpu=True),
+        model=model,
+        optimizer=LARC(optimizer),
+        criterion=criterion,
+        loaders={"train": toy.loader()},
+    )
+    toy.assert_follows(toy.flat(model.state_dict()), toy.flat(reference.state_dict()), "O2")
 
 
 def test_a_wrapper_that_catalyst_would_not_prepare_is_refused():
     model, optimizer = single()
-    with pytest.raises(TypeError, match="LARC is none"):
+    with pytest.raises(TypeError, match="SimpleNamespace is none"):
         dl.SupervisedRunner().train(
             engine=AmpEngine("O2", cpu=True),
             model=model,
-            optimizer={"only": LARC(optimizer)},
+            optimizer={"only": SimpleNamespace(param_groups=optimizer.param_groups, step=optimizer.step)},
             loaders={"train": toy.loader()},
         )
     assert model[0].weight.dtype == torch.float32

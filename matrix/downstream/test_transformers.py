@@ -95,7 +95,8 @@ def test_trainer_fine_tunes_saves_and_resumes(tmp_path, device, level, optimizer
 def test_t5_gives_the_same_outputs_with_and_without_the_alias(tmp_path):
     t5.main(tmp_path / "with.pt")
     command = [sys.executable, Path(t5.__file__), tmp_path / "without.pt"]
-    subprocess.run(command, env={**os.environ, "PYTHONPATH": PLAIN_PATH}, check=True, timeout=600)
+    without_alias = {name: value for name, value in os.environ.items() if name != "SHIM_STARTUP"}
+    subprocess.run(command, env={**without_alias, "PYTHONPATH": PLAIN_PATH}, check=True, timeout=600)
     (our_norm, ours), (their_norm, theirs) = (torch.load(tmp_path / name) for name in ("with.pt", "without.pt"))
     assert our_norm.startswith("shim.normalization")
     assert their_norm.startswith("transformers.")

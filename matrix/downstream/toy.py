@@ -45,12 +45,12 @@ def flat(*states):
     return torch.cat([value.detach().float().cpu().flatten() for state in states for value in state.values()])
 
 
-def float32_run(epochs=2, accumulation_steps=1, clip=None, batch_size=16):
+def float32_run(epochs=2, accumulation_steps=1, clip=None, batch_size=16, loss_factor=1):
     """The final weights of `network`, trained on `loader` by `sgd`."""
     model = network()
     optimizer = sgd(model)
     for step, (features, targets) in enumerate([*loader(batch_size)] * epochs, start=1):
-        nn.functional.cross_entropy(model(features), targets).backward()
+        (nn.functional.cross_entropy(model(features), targets) * loss_factor).backward()
         if step % accumulation_steps == 0:
             if clip is not None:
                 clip(model.parameters())

@@ -1,0 +1,1 @@
+"""Proofs for `shim check`: it finds planted faults, and raises no alarm on scripts that train correctly."""

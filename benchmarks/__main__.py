@@ -13,16 +13,21 @@ import torch
 
 from . import report, suites
 from .bandwidth import bandwidth
+from .fast import suite as fast
+from .fast.scripts import SCRIPTS
 from .measure import Row, environment, recording_failure, release
 from .profiles import profiles
 from .workloads import TITLES, WHOLE_MODELS
 
 #: The workloads of each suite, in running order. Captures come last, since one that fails can leave CUDA unusable.
 SUITES = {
-    "span": tuple(TITLES),
+    "fast": tuple(SCRIPTS),
+    "span": ("resnet", "bert", "gpt2", "darts", "tensors", "elements"),
     "bandwidth": ("gpt2",),
     "step": WHOLE_MODELS,
+    "plain": ("cifar", "resnet", "bert"),
     "memory": WHOLE_MODELS,
+    "kept": ("bert",),
     "profile-span": ("resnet", "bert", "gpt2", "darts"),
     "profile-step": WHOLE_MODELS,
     "captured": ("darts",),
@@ -31,15 +36,19 @@ MEASUREMENTS = {
     "span": suites.span,
     "bandwidth": bandwidth,
     "step": suites.step,
+    "plain": suites.plain,
     "memory": suites.memory,
+    "kept": suites.kept,
     "captured": suites.captured,
 }
+NAMES = {**{name: title for name, (title, _) in SCRIPTS.items()}, **TITLES}
 
 
 def arguments(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("--suites", nargs="+", choices=SUITES, default=MEASUREMENTS, help="default: all but profiles")
-    parser.add_argument("--workloads", nargs="+", choices=TITLES, default=TITLES, help="default: all")
+    usual = ["fast", *MEASUREMENTS]
+    parser.add_argument("--suites", nargs="+", choices=SUITES, default=usual, help="default: all but profiles")
+    parser.add_argument("--workloads", nargs="+", choices=NAMES, default=NAMES, help="default: all")
     parser.add_argument("--out", type=Path, default=Path("reports/benchmarks"), help="default: %(default)s")
     parser.add_argument("--repeats", type=int, help="samples of each time (default: 5 to 41, by workload)")
     parser.add_argument("--smoke", action="store_true", help="tiny models, to check that everything runs")
@@ -69,17 +78,20 @@ def main(argv: list[str] | None = None) -> int:
         start, rows = time.perf_counter(), results["suites"].setdefault(suite, {})
         failed: Row = {}
         with recording_failure(failed, "the workload"):
-            if suite in MEASUREMENTS:
+            if suite == "fast":
+                for part, found in fast.race(name, settings, fast.styles_for(name)).items():
+                    results["suites"].setdefault(part, {}).update(found)
+            elif suite in MEASUREMENTS:
                 rows.update(MEASUREMENTS[suite](name, settings))
             else:
                 listing += profiles(name, settings, whole=suite == "profile-step") + "\n"
                 (args.out / "profile.txt").write_text(listing)
             release(args.device)
         if failed:
-            rows.setdefault(TITLES[name], {}).update(failed)
+            rows.setdefault(NAMES[name], {}).update(failed)
         (args.out / "results.json").write_text(json.dumps(results, indent=1))  # now: a later crash loses nothing
         (args.out / "results.md").write_text(report.markdown(results))
-        print(f"{suite}, {TITLES[name]}: {time.perf_counter() - start:.1f} s", flush=True)
+        print(f"{suite}, {name}: {time.perf_counter() - start:.1f} s", flush=True)
     print(f"\n{listing}{report.markdown(results)}\nSaved in {args.out}")
     return 1 if report.failures(results) else 0
 

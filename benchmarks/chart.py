@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import math
 from pathlib import Path
 from typing import Any
 
@@ -12,41 +11,38 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from .report import BERT, DARTS, FUSED, GPT2, RESNET, STOCK, median
+from .fast.styles import EAGER, PEER
+from .report import speed_ups
 
-PANELS = {"span": "End of backward to end of step", "step": "Whole step"}
+STOCK, FUSED = "torch.amp stock", "torch.amp fused"
+PANELS = {  # suite: title, baseline
+    "fast": ("Whole step, with --fast", EAGER),
+    "span": ("End of backward to end of step", FUSED),
+    "step": ("Whole step, without --fast", FUSED),
+}
 BARS = {  # contender: label, colour
-    "float32": ("float32", "#d9d9d9"),
-    STOCK: ("torch.amp, stock optimizer", "#a6a6a6"),
-    FUSED: ("torch.amp, fused=True", "#595959"),
-    "torch.amp fused, captured": ("torch.amp, fused=True, CUDA graph", "#1a1a1a"),
+    "float32": ("float32", "#e0e0e0"),
+    STOCK: ("torch.amp, stock optimizer", "#c4c4c4"),
+    EAGER: ("torch.amp, fused=True", "#8c8c8c"),
+    FUSED: ("torch.amp, fused=True", "#8c8c8c"),
+    PEER: ("torch.amp, fused=True, torch.compile", "#404040"),
     "shim O1": ("shim O1, unedited script", "#9ecae1"),
     "shim O2": ("shim O2, unedited script", "#3182bd"),
-    "shim O2, own clip": ("shim O2, amp.clip_grad_norm_", "#08519c"),
-    "shim O2, captured": ("shim O2, amp.capture", "#e6550d"),
+    "shim O1 --fast": ("shim O1 --fast, unedited script", "#fdae6b"),
+    "shim O2 --fast": ("shim O2 --fast, unedited script", "#e6550d"),
 }
 
 
-def speedups(suites: dict[str, Any], panel: str) -> dict[str, dict[str, float]]:
-    """By workload and contender, each against the peer that it took turns with."""
-    found: dict[str, dict[str, float]] = {}
-    for suite in ("step", "captured") if panel == "step" else (panel,):
-        for title, row in suites.get(suite, {}).items():
-            for name in BARS:
-                ratio = median(row, FUSED) / median(row, name)
-                if title in (RESNET, BERT, GPT2, DARTS) and not math.isnan(ratio):
-                    found.setdefault(title, {})[name] = ratio
-    return found
-
-
 def draw_panel(axes: Axes, groups: dict[str, dict[str, float]]) -> dict[str, Any]:
-    """Returns a bar of each contender, for the legend."""
+    """Returns a bar for each label of the legend."""
     position, centres, legend = 0, [], {}
     for ratios in groups.values():
-        centres.append(position + (len(ratios) - 1) / 2)
-        for name in filter(ratios.__contains__, BARS):
-            legend[name] = axes.barh(position, ratios[name], 0.9, color=BARS[name][1])
-            axes.bar_label(legend[name], fmt="%.2f", padding=2, fontsize=8)
+        shown = [name for name in BARS if name in ratios]
+        centres.append(position + (len(shown) - 1) / 2)
+        for name in shown:
+            label, colour = BARS[name]
+            legend[label] = axes.barh(position, ratios[name], 0.9, color=colour)
+            axes.bar_label(legend[label], fmt="%.2f", padding=2, fontsize=8)
             position += 1
         position += 1
     axes.set_yticks(centres, list(groups))
@@ -57,18 +53,17 @@ def draw_panel(axes: Axes, groups: dict[str, dict[str, float]]) -> dict[str, Any
 
 
 def draw(results: dict[str, Any], path: Path) -> None:
-    panels = {title: groups for panel, title in PANELS.items() if (groups := speedups(results["suites"], panel))}
+    suites = results["suites"]
+    panels = {title: speed_ups(suites[name], baseline) for name, (title, baseline) in PANELS.items() if name in suites}
     if not panels:
-        raise ValueError("it has no times to draw. Run `python -m benchmarks --suites span step` first.")
-    figure, legend = Figure(figsize=(10, 5.5), layout="constrained"), {}
+        raise ValueError("it has no times to draw. Run `python -m benchmarks --suites fast span` first.")
+    figure, legend = Figure(figsize=(11, 6.5), layout="constrained"), {}
     for axes, (title, groups) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
         legend.update(draw_panel(axes, groups))
-        axes.set(title=title, xlabel="speed-up over torch.amp with fused=True")
-    shown = [name for name in BARS if name in legend]
-    labels = [BARS[name][0] for name in shown]
-    figure.legend(
-        [legend[name] for name in shown], labels, loc="outside lower center", ncols=3, frameon=False, fontsize=9
-    )
+        axes.set(title=title, xlabel="speed-up over eager torch.amp")
+    labels = list(dict.fromkeys(label for label, _ in BARS.values() if label in legend))
+    handles = [legend[label] for label in labels]
+    figure.legend(handles, labels, loc="outside lower center", ncols=3, frameon=False, fontsize=9)
     machine = results["environment"]
     figure.suptitle(f"{'Smoke test: ' * results['smoke']}{machine['device']}, torch {machine['torch']}", fontsize=10)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "shim"}):  # small, and the same every time

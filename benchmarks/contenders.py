@@ -12,12 +12,15 @@ from torch import Tensor
 from torch.nn.utils import clip_grad_norm_
 
 import shim as amp
+from shim.core import casts
 
 from .workloads import MAX_NORM, Workload, loss_of
 
 SCALE = 128.0  # dynamic scaling starts here, low enough that no step overflows: a skipped step would look fast
 SGD_OPTIONS = {"lr": 0.01, "momentum": 0.9, "weight_decay": 1e-4}
 ADAM_OPTIONS = {"lr": 1e-4, "weight_decay": 0.01}
+#: `keep_float32` patterns for BERT, by the end of a contender's name.
+KEPT_PARTS = {", classifier kept": ("head",), ", layer norms kept": ("encoder.0", "*_norm")}
 WARMUP = 2  # eager calls before a capture
 
 
@@ -116,9 +119,12 @@ class Shim(Contender):
         fused: bool = False,
         captured: bool = False,
         foreach: bool | None = None,
+        keep: tuple[str, ...] = (),
     ) -> None:
         self.level, self.own_clip, self.fused, self.foreach = level, own_clip, fused, foreach
         super().__init__(workload)
+        if keep:
+            amp.keep_float32(self.model, *keep)
         floor = 1 / next(self.serial)  # optimizers with equal scale settings would share one scaler
         amp.initialize(
             self.model, self.optimizer, opt_level=level, verbosity=0, min_loss_scale=floor, max_loss_scale=SCALE
@@ -160,7 +166,7 @@ class Shim(Contender):
 
 
 def casts_off() -> None:
-    amp._amp_state.handle._deactivate()
+    casts.disable()
 
 
 CONTENDERS: dict[str, Callable[[Workload], Contender]] = {
@@ -175,4 +181,9 @@ CONTENDERS: dict[str, Callable[[Workload], Contender]] = {
     "shim O2, own clip": partial(Shim, level="O2", own_clip=True),
     "shim O2, own clip, Fused*": partial(Shim, level="O2", own_clip=True, fused=True),
     "shim O2, captured": partial(Shim, level="O2", own_clip=True, captured=True),
+    **{
+        f"shim {level}{part}": partial(Shim, level=level, keep=patterns)
+        for level in ("O1", "O2")
+        for part, patterns in KEPT_PARTS.items()
+    },
 }

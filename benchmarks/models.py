@@ -16,26 +16,27 @@ def conv_norm(inputs: int, outputs: int, size: int, stride: int = 1, relu: bool 
     return nn.Sequential(*layers, *([nn.ReLU(inplace=True)] if relu else []))
 
 
-class Bottleneck(nn.Module):
-    def __init__(self, inputs: int, width: int, stride: int) -> None:
+class Residual(nn.Module):
+    def __init__(self, inputs: int, width: int, stride: int, bottleneck: bool) -> None:
         super().__init__()
-        self.body = (
-            conv_norm(inputs, width, 1, relu=True)
-            + conv_norm(width, width, 3, stride, relu=True)
-            + conv_norm(width, 4 * width, 1)
-        )
-        self.shortcut = nn.Identity() if inputs == 4 * width else conv_norm(inputs, 4 * width, 1, stride)
+        self.outputs = 4 * width if bottleneck else width
+        if bottleneck:
+            self.body = conv_norm(inputs, width, 1, relu=True) + conv_norm(width, width, 3, stride, relu=True)
+        else:
+            self.body = conv_norm(inputs, width, 3, stride, relu=True)
+        self.body += conv_norm(width, self.outputs, 1 if bottleneck else 3)
+        self.shortcut = nn.Identity() if inputs == self.outputs else conv_norm(inputs, self.outputs, 1, stride)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.body(x).add_(self.shortcut(x)).relu_()
 
 
-def resnet(blocks: tuple[int, ...] = (3, 4, 6, 3), width: int = 64) -> nn.Module:
+def resnet(blocks: tuple[int, ...] = (3, 4, 6, 3), width: int = 64, bottleneck: bool = True) -> nn.Module:
     layers, inputs = [conv_norm(3, width, 7, 2, relu=True), nn.MaxPool2d(3, 2, 1)], width
     for stage, count in enumerate(blocks):
         for block in range(count):
-            layers.append(Bottleneck(inputs, width << stage, 2 if stage and not block else 1))
-            inputs = 4 * width << stage
+            layers.append(Residual(inputs, width << stage, 2 if stage and not block else 1, bottleneck))
+            inputs = layers[-1].outputs
     model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, 1000))
     return model.to(memory_format=torch.channels_last)
 

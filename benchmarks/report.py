@@ -1,47 +1,30 @@
-"""Results as Markdown: each suite's table, then every target beside its measured ratio."""
+"""Results as Markdown: a table for each suite, and those that follow from them."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+import statistics
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from .suites import ACCUMULATING, UNEDITED
-from .workloads import TITLES, WHOLE_MODELS
+from .fast.styles import EAGER, PEER
+
+Rows = dict[str, dict[str, Any]]  #: by title and contender
 
 HEADINGS = {
+    "fast": "Whole step of a script (ms)",
+    "fast-unclipped": "The same with no clipping (ms)",
+    "speed-ups": "Speed-up of that step",
+    "payback": "Preparation, and the steps that repay it",
+    "fast-memory": "Reserved memory (MiB)",
     "span": "End of backward to end of step (ms)",
     "bandwidth": "Kernel bandwidth (GB/s)",
     "step": "Whole step (ms)",
+    "plain": "Whole step on the plain path (ms)",
+    "kept": "Whole step with parts kept in float32 (ms)",
     "memory": "Peak memory (MiB)",
     "captured": "Whole step as a CUDA graph (ms)",
 }
-RESNET, BERT, GPT2, DARTS = (TITLES[name] for name in ("resnet", "bert", "gpt2", "darts"))
-STOCK, FUSED = "torch.amp stock", "torch.amp fused"
-
-
-@dataclass(frozen=True)
-class Target:
-    suite: str
-    rows: tuple[str, ...]
-    contenders: tuple[str, ...]
-    peer: str
-    goal: float  #: the least speed-up or share of bandwidth, or the greatest multiple of memory
-
-
-TARGETS = (
-    Target("span", (RESNET, BERT, GPT2, DARTS), UNEDITED, STOCK, 2.0),
-    Target("span", (RESNET, DARTS), ("shim O2, own clip",), FUSED, 3.0),
-    Target("span", (BERT, GPT2), ("shim O2, own clip",), FUSED, 1.5),
-    Target("span", (RESNET, BERT), ("shim O2, own clip, Fused*",), FUSED, 1.0),
-    Target("bandwidth", (GPT2,), ("Adam", "unscale"), "device copy", 0.9),
-    Target("step", (RESNET, BERT, DARTS), ("shim O1",), FUSED, 1.0),
-    Target("step", (BERT, DARTS), ("shim O2",), FUSED, 1.15),
-    Target("step", (RESNET,), ("shim O2",), FUSED, 1.03),
-    Target("captured", (DARTS,), ("shim O2, captured",), FUSED, 2.8),
-    Target("memory", tuple(TITLES[n] + end for n in WHOLE_MODELS for end in ("", ACCUMULATING)), UNEDITED, FUSED, 1.05),
-)
 
 
 def median(row: dict[str, Any], contender: str) -> float:
@@ -54,8 +37,8 @@ def table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
     return "\n".join("| " + " | ".join(cells) + " |" for cells in (header, ["---"] * len(header), *rows))
 
 
-def figure(cell: dict[str, Any] | None) -> str:
-    if cell is None or "error" in cell:
+def figure(cell: dict[str, Any]) -> str:
+    if "error" in cell:
         return "failed"
     if math.isnan(cell["median"]):
         return "not measured"
@@ -64,25 +47,50 @@ def figure(cell: dict[str, Any] | None) -> str:
     return f"{cell['median']:.{digits}f}{spread}"
 
 
-def suite_table(rows: dict[str, Any]) -> str:
+def suite_table(rows: Rows, text: Callable[[Any], str] = figure) -> str:
     contenders = list(dict.fromkeys(name for row in rows.values() for name in row))
-    cells = ([title, *(figure(row.get(name)) for name in contenders)] for title, row in rows.items())
+    cells = ([title, *(text(row[name]) if name in row else "" for name in contenders)] for title, row in rows.items())
     return table(["", *contenders], cells)
 
 
-def verdicts(suites: dict[str, Any]) -> list[list[str]]:
-    found = []
-    for target in TARGETS:
-        rows, ceiling = suites.get(target.suite, {}), target.suite == "memory"
-        for title in filter(rows.__contains__, target.rows):
-            for contender in target.contenders:
-                ours, peer = median(rows[title], contender), median(rows[title], target.peer)
-                ratio = ours / peer if target.suite in ("bandwidth", "memory") else peer / ours
-                met = ratio <= target.goal if ceiling else ratio >= target.goal
-                outcome = ["not measured", ""] if math.isnan(ratio) else [f"{ratio:.3f}x", "met" if met else "missed"]
-                goal = f"at {'most' if ceiling else 'least'} {target.goal}x"
-                found.append([target.suite, title, contender, target.peer, goal, *outcome])
-    return found
+def speed_ups(rows: Rows, baseline: str) -> Rows:
+    found = {title: {name: median(row, baseline) / median(row, name) for name in row} for title, row in rows.items()}
+    return {title: {name: x for name, x in row.items() if not math.isnan(x)} for title, row in found.items()}
+
+
+def _speed_up_table(rows: Rows) -> str:
+    over_eager, over_peer = speed_ups(rows, EAGER), speed_ups(rows, PEER)
+    found: Rows = {}
+    for title in rows:
+        ours = [name for name in over_eager[title] if name.endswith("--fast")]
+        found[title] = {f"{name} over eager": over_eager[title][name] for name in ours}
+        found[title] |= {f"{name} over compiled": over_peer[title][name] for name in ours if over_peer[title]}
+    if len(compared := [found[title] for title in rows if over_peer[title]]) > 1:
+        everywhere = [name for name in compared[0] if all(name in row for row in compared)]
+        means = {name: statistics.geometric_mean(row[name] for row in compared) for name in everywhere}
+        found[f"Geometric mean of the {len(compared)} with a compiled peer"] = means
+    return suite_table(found, "{:.2f}".format)
+
+
+def _payback_table(times: Rows, preparation: Rows) -> str:
+    """Against eager torch.amp, which also takes a while over its first steps."""
+
+    def payback(title: str, name: str) -> str:
+        seconds = median(preparation[title], name)
+        gain = (median(times[title], EAGER) - median(times[title], name)) / 1e3
+        steps = max(seconds - median(preparation[title], EAGER), 0) / gain if gain > 0 else math.nan
+        return f"{seconds:.0f} s" + ("" if math.isnan(steps) else f", {steps:,.0f} steps")
+
+    prepared = {title: [n for n in row if n in (EAGER, PEER) or "--fast" in n] for title, row in preparation.items()}
+    return suite_table({title: {n: payback(title, n) for n in names} for title, names in prepared.items()}, str)
+
+
+def tables(suites: dict[str, Rows]) -> dict[str, str]:
+    found = {suite: suite_table(rows) for suite, rows in suites.items()}
+    if "fast-preparation" in suites:
+        found["speed-ups"] = _speed_up_table(suites["fast"])
+        found["payback"] = _payback_table(suites["fast"], suites["fast-preparation"])
+    return {name: found[name] for name in HEADINGS if name in found}
 
 
 def failures(results: dict[str, Any]) -> list[str]:
@@ -100,11 +108,8 @@ def markdown(results: dict[str, Any]) -> str:
     if results["smoke"]:
         parts.append("**A smoke test on tiny models: these figures mean nothing.**")
     parts.append("\n".join(f"- {name}: {' '.join(text.split())}" for name, text in results["environment"].items()))
-    for suite, rows in results["suites"].items():
-        if suite in HEADINGS:
-            parts += [f"## {HEADINGS[suite]}", suite_table(rows)]
-    header = ["suite", "workload", "contender", "against", "target", "measured", ""]
-    parts += ["## Targets", table(header, verdicts(results["suites"]))]
+    for name, text in tables(results["suites"]).items():
+        parts += [f"## {HEADINGS[name]}", text]
     if failed := failures(results):
         parts += ["## Failures", "\n".join(f"- {line}" for line in failed)]
     return "\n\n".join(parts) + "\n"

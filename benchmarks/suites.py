@@ -8,8 +8,10 @@ from functools import partial
 
 import torch
 
+from shim import kernels
+
 from . import workloads
-from .contenders import CONTENDERS, Contender
+from .contenders import CONTENDERS, KEPT_PARTS, Contender
 from .measure import Row, interleave, now, recording_failure, release, summary
 from .workloads import MAX_NORM, TITLES, Workload
 
@@ -72,10 +74,19 @@ def span(name: str, settings: Settings) -> dict[str, Row]:
     return race(workloads.stand_in(name, settings.device, settings.tiny), names, time_span, 2, repeats)
 
 
-def step(name: str, settings: Settings) -> dict[str, Row]:
+def step(name: str, settings: Settings, names: tuple[str, ...] = ("float32", *PEERS, *UNEDITED)) -> dict[str, Row]:
     steps, warmup, repeats = (1, 2, 15) if name == "darts" or settings.tiny else (5, 1, 11)
     workload, timer = workloads.whole(name, settings.device, settings.tiny), partial(time_steps, steps=steps)
-    return race(workload, ("float32", *PEERS, *UNEDITED), timer, warmup, settings.repeats or repeats)
+    return race(workload, names, timer, warmup, settings.repeats or repeats)
+
+
+def plain(name: str, settings: Settings) -> dict[str, Row]:
+    with kernels.use("plain"):
+        return step(name, settings, ("torch.amp stock", *UNEDITED))
+
+
+def kept(name: str, settings: Settings) -> dict[str, Row]:
+    return step(name, settings, tuple(level + part for level in UNEDITED for part in ("", *KEPT_PARTS)))
 
 
 def captured(name: str, settings: Settings) -> dict[str, Row]:

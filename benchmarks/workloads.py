@@ -16,6 +16,7 @@ from . import models
 
 TITLES = {
     "resnet": "ResNet-50",
+    "cifar": "CIFAR ResNet-18",
     "bert": "BERT-base",
     "gpt2": "GPT-2 medium",
     "darts": "DARTS",
@@ -51,6 +52,8 @@ def loss_of(model: nn.Module, batch: tuple[Tensor, ...]) -> Tensor:
 def constructor(name: str, tiny: bool) -> Callable[[], nn.Module]:
     if name == "resnet":
         return partial(models.resnet, (1, 1), 2) if tiny else models.resnet
+    if name == "cifar":
+        return partial(models.resnet, *(((1, 1), 2) if tiny else ((2, 2, 2, 2), 64)), bottleneck=False)
     if name == "bert":
         return partial(models.Bert, 1, 64, 100) if tiny else models.Bert
     size = {"channels": 2, "cells": 2, "nodes": 1, "operations": ("dilated_3",)} if tiny else {}
@@ -79,12 +82,13 @@ def stand_in(name: str, device: str, tiny: bool) -> Workload:
 def whole(name: str, device: str, tiny: bool) -> Workload:
     """The real model and one batch of random data."""
     torch.manual_seed(0)
-    count, size = (4, 16) if tiny else {"resnet": (128, 224), "bert": (32, 128), "darts": (64, 32)}[name]
+    sizes = {"resnet": (128, 224), "cifar": (128, 32), "bert": (32, 128), "darts": (64, 32)}
+    count, size = (4, 16) if tiny else sizes[name]
     with torch.device(device):
         if name == "bert":
             inputs = torch.randint(100 if tiny else 30522, (count, size))
         else:
-            layout = torch.channels_last if name == "resnet" else torch.contiguous_format
+            layout = torch.channels_last if name != "darts" else torch.contiguous_format
             inputs = torch.randn(count, 3, size, size).contiguous(memory_format=layout)
-        labels = torch.randint({"resnet": 1000, "bert": 2, "darts": 10}[name], (count,))
+        labels = torch.randint({"resnet": 1000, "bert": 2}.get(name, 10), (count,))
     return Workload(name, device, constructor(name, tiny), (inputs, labels))

@@ -8,19 +8,22 @@ import pytest
 import torch
 
 import shim as amp
-from benchmarks import darts, measure, report, suites, workloads
+from benchmarks import darts, measure, publish, report, suites, workloads
 from benchmarks.__main__ import SUITES, main
 from benchmarks.contenders import CONTENDERS, SCALE
+from benchmarks.fast import suite as fast
+from benchmarks.fast.looping_adamw import LoopingAdamW
+from benchmarks.fast.styles import EAGER, PEER
+from shim.optimizers.transformers_adamw import AdamW
 
 
 def test_smoke_run(device, tmp_path):
-    assert main(["--smoke", "--device", device, "--out", str(tmp_path), "--suites", *SUITES]) == 0
+    names = [name for name in SUITES if name != "fast"]
+    assert main(["--smoke", "--device", device, "--out", str(tmp_path), "--suites", *names]) == 0
     results = json.loads((tmp_path / "results.json").read_text())
     assert results["environment"]["torch"] == torch.__version__
-    verdicts = report.verdicts(results["suites"])
-    assert len(verdicts) == sum(len(target.rows) * len(target.contenders) for target in report.TARGETS)
-    assert all(row[-1] in ("met", "missed") for row in verdicts if device == "cuda" or row[0] != "memory")
-    assert "## Targets" in (tmp_path / "results.md").read_text()
+    assert all(cell["median"] > 0 for row in results["suites"]["step"].values() for cell in row.values())
+    assert "## Whole step (ms)" in (tmp_path / "results.md").read_text()
     profile = (tmp_path / "profile.txt").read_text()
     assert "== DARTS, shim O2, whole step" in profile
     assert device == "cpu" or not amp.kernels.is_native(torch.device(device)) or "shim::" in profile
@@ -37,6 +40,7 @@ def test_darts_smoke_run(device, tmp_path):
     ("name", "tensors", "elements"),
     [
         ("resnet", 161, 25_557_032),
+        ("cifar", 62, 11_689_512),
         ("bert", 201, 109_483_778),
         ("gpt2", 292, 354_823_168),
         ("elements", 161, 255_570_320),
@@ -53,7 +57,7 @@ def test_contenders_take_the_same_steps(name, device):
     workload = workloads.stand_in(name, device, tiny=True)
     start = torch.nn.utils.parameters_to_vector(workload.build()[1])
     moves = {}
-    for title in (title for title in CONTENDERS if "captured" not in title):
+    for title in (title for title in CONTENDERS if not title.endswith(("captured", "kept"))):
         contender = CONTENDERS[title](workload)
         for _ in range(2):
             suites.time_span(contender)
@@ -61,6 +65,19 @@ def test_contenders_take_the_same_steps(name, device):
         moves[title] = torch.nn.utils.parameters_to_vector(groups[0]["params"]) - start
     errors = {title: ((move - moves["float32"]).norm() / move.norm()).item() for title, move in moves.items()}
     assert all(error < 0.01 for error in errors.values()), errors
+
+
+def test_the_plain_suite_runs_none_of_the_extensions_kernels(device, monkeypatch):
+    monkeypatch.setattr(amp.kernels.backend.extension, "apply", None)
+    settings = suites.Settings(device, True, 1)
+    assert "error" in suites.step("cifar", settings, ("shim O2",))["CIFAR ResNet-18"]["shim O2"]
+    assert all(cell["median"] > 0 for cell in suites.plain("cifar", settings)["CIFAR ResNet-18"].values())
+
+
+def test_every_layer_norm_of_bert_is_kept():
+    model = CONTENDERS["shim O2, layer norms kept"](workloads.whole("bert", "cpu", tiny=True)).model
+    layers = [layer for layer in model.modules() if hasattr(layer, "weight")]
+    assert all((layer.weight.dtype is torch.float32) == isinstance(layer, torch.nn.LayerNorm) for layer in layers)
 
 
 def test_contenders_share_neither_casts_nor_scalers(device):
@@ -99,30 +116,47 @@ def test_contenders_take_turns_and_outlive_a_failure(capsys):
     assert "c failed" in capsys.readouterr().out
 
 
+def test_a_script_runs_in_a_process_for_each_style(device):
+    found = fast.race("unrolled", suites.Settings(device, True, 1), [EAGER, "shim O2 --fast"])
+    assert all(cell["median"] > 0 for cell in found["fast-unclipped"]["DARTS, second order"].values())
+    assert "shim O2 --fast over eager" in report.tables(found)["speed-ups"]
+
+
+def test_the_looping_adamw_takes_transformers_steps():
+    weights = [torch.linspace(-1, 1, 5).requires_grad_() for _ in range(2)]
+    for kind, weight in zip((LoopingAdamW, AdamW), weights, strict=True):
+        optimizer = kind([weight], lr=0.1, weight_decay=0.2)
+        for _ in range(3):
+            weight.grad = weight.detach().cos()
+            optimizer.step()
+    torch.testing.assert_close(*weights)
+
+
 @pytest.fixture
 def results():
-    def row(**medians):
-        names = {"fused": "torch.amp fused", "o1": "shim O1", "o2": "shim O2", "copy": "device copy"}
-        return {names.get(key, key): measure.summary([value]) for key, value in medians.items()}
+    def row(*medians):
+        return {name: measure.summary([x]) for name, x in zip((EAGER, PEER, "shim O2 --fast"), medians, strict=True)}
 
     found = {
-        "bandwidth": {"GPT-2 medium": row(copy=100, Adam=95, unscale=80)},
-        "step": {"BERT-base": {**row(fused=30, o2=20), "shim O1": {"error": "RuntimeError: no"}}},
-        "memory": {"DARTS": row(fused=100, o1=110, o2=90)},
+        "fast": {"BERT-base": {**row(30, 25, 20), "shim O1": {"error": "RuntimeError: no"}}, "GPT-2": row(60, 50, 10)},
+        "fast-preparation": {"BERT-base": row(1, 61, 21)},
     }
     return {"environment": {"device": "a GPU", "torch": "2"}, "smoke": False, "suites": found}
 
 
 def test_ratios_point_the_right_way(results):
-    assert [(row[2], *row[-2:]) for row in report.verdicts(results["suites"])] == [
-        ("Adam", "0.950x", "met"),
-        ("unscale", "0.800x", "missed"),
-        ("shim O1", "not measured", ""),
-        ("shim O2", "1.500x", "met"),
-        ("shim O1", "1.100x", "missed"),
-        ("shim O2", "0.900x", "met"),
-    ]
-    assert "- step, BERT-base, shim O1: RuntimeError: no" in report.markdown(results)
+    page = report.markdown(results)
+    assert "| BERT-base | 1.50 | 1.25 |\n| GPT-2 | 6.00 | 5.00 |" in page
+    assert "with a compiled peer | 3.00 | 2.50 |" in page
+    assert "| BERT-base | 1 s | 61 s, 12,000 steps | 21 s, 2,000 steps |" in page
+    assert "- fast, BERT-base, shim O1: RuntimeError: no" in page
+
+
+def test_the_page_shows_the_kept_results():
+    page, kept = publish.PAGE.read_text(), json.loads(publish.KEPT.read_text())
+    assert publish.filled(page, kept) == page
+    kept["suites"]["fast"]["GPT-2"][EAGER]["median"] *= 2
+    assert publish.filled(page, kept) != page
 
 
 def test_chart_shows_the_measured_ratios(results, tmp_path):
@@ -131,7 +165,7 @@ def test_chart_shows_the_measured_ratios(results, tmp_path):
     (tmp_path / "results.json").write_text(json.dumps(results))
     chart.main([str(tmp_path / "results.json"), str(tmp_path / "chart.svg")])
     words = set(ElementTree.parse(tmp_path / "chart.svg").getroot().itertext())
-    assert {"BERT-base", "1.50", "shim O2, unedited script"} <= words
+    assert {"BERT-base", "1.50", "shim O2 --fast, unedited script"} <= words
     assert "shim O1, unedited script" not in words
 
 

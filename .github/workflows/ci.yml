@@ -25,10 +25,13 @@ jobs:
       matrix:
         include:
           - { name: Default sessions, python: "3.11", sessions: "" }
-          - { name: Oldest torch, python: "3.10", sessions: "--session=torch(oldest)" }
+          - { name: Oldest torch, python: "3.10", sessions: "--session=oldest" }
           - { name: Newest torch, python: "3.13", sessions: "--session=torch(newest)" }
+          - { name: GPU kernels compile, python: "3.11", sessions: "--session=kernels" }
+          - { name: Every way to install, python: "3.12", sessions: "--session=package" }
     env:
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu # a torch without CUDA's gigabytes
+      UV_TORCH_BACKEND: cpu
       SESSIONS: ${{ matrix.sessions }}
     steps:
       - uses: actions/checkout@v4

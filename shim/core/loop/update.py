@@ -17,6 +17,7 @@ def prepare(record: OptimizerRecord) -> None:
         upkeep.check_grads(record, record.shared.params())  # another optimizer's pass flags only that optimizer
     if record.skips.must_recheck:
         upkeep.check_grads(record, table.masters + table.plain)
+    record.skips.settle()
     events.tell("before_step", record)
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from shim import kernels
 from shim.core import events, tensor_lists
+from shim.kernels import plain
 from shim.kernels.settings import LEDGER_SIZE, Slot
 
 _LOOK_EVERY = 4  # steps between background copies from a GPU
@@ -34,6 +35,11 @@ class SkipState:
     def skip_pending(self) -> bool:
         """Waits for the device if the flag may be set."""
         return self.may_skip and bool(self.skip_flag)
+
+    def settle(self) -> None:
+        """Kernels that read the flag on the host would each wait for it. Once it is seen to be clear, none needs it."""
+        if self.may_skip and plain.may_wait(self.slots.device):
+            self.may_skip = bool(self.skip_flag)
 
     def skip_if_not_finite(self, grads: list[Tensor], scale: Tensor) -> None:
         logged = self.slots[Slot.SCALE : Slot.SCALE + 1]

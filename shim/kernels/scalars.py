@@ -86,7 +86,7 @@ def clip_factor(squared_norms: Sequence[Tensor], max_norm: float) -> tuple[Tenso
     device = squared_norms[0].device
     first, *rest = (part.to(device) for part in squared_norms)
     if not backend.is_native(device):
-        norm = torch.cat([first, *rest]).sum().sqrt()
+        norm = (torch.cat([first, *rest]) if rest else first).sum().sqrt()
         return norm, (max_norm / (norm + 1e-6)).clamp(max=1.0)
     more = torch.cat(rest) if len(rest) > 1 else rest[0] if rest else None
     norm, factor = first.new_empty(()), first.new_empty(())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -23,3 +23,13 @@ check_and_multiply_: Operation = torch._amp_foreach_non_finite_check_and_unscale
 fused_adam_: Operation = torch._fused_adam_
 fused_adamw_: Operation = torch._fused_adamw_
 fused_sgd_: Operation = torch._fused_sgd_
+
+_TensorGuards: Operation = torch._C._dynamo.guards.TensorGuards
+
+
+def matcher(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A quick test of whether its arguments are as these strided tensors are now, in all but values and addresses.
+
+    It keeps no tensor alive, and fails for arguments that hold one tensor twice.
+    """
+    return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check

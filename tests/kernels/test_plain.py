@@ -6,7 +6,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from shim import kernels
 from shim.kernels import AdagradSettings, AdamSettings, SgdSettings
-from shim.kernels.plain import stacked
+from shim.kernels.plain import stacked, traits
+from shim.torch_private import foreach
 
 pytestmark = pytest.mark.usefixtures("waits")
 ADAM = AdamSettings(0.1, 0.1, 0.01, 1e-8, 0.01, True)
@@ -80,6 +81,67 @@ def test_version_counters_stay(device, name):
     with kernels.use("plain"):
         CALLS[name](tensors)
     assert [tensor._version for tensor in everything] == before
+
+
+@pytest.mark.parametrize("name", ["unscale", "copy", "multiply", "norms"])
+def test_new_tensors_like_the_last_are_not_read_one_by_one(device, name, monkeypatch):
+    want, tensors = Tensors(device, 2), Tensors(device, 2)
+    with kernels.use("plain"):
+        CALLS[name](want)
+        monkeypatch.setattr(traits, "_read", lambda tensors: pytest.fail("The list was read again."))
+        CALLS[name](tensors)
+    torch.testing.assert_close(vars(tensors), vars(want), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["sgd", "adam"])
+@pytest.mark.parametrize("column", ["g", "w", "m", "half"])
+@pytest.mark.parametrize(
+    "change",
+    [torch.Tensor.bfloat16, torch.Tensor.double, lambda t: t.t().contiguous().t(), lambda t: t.repeat(1, 2)[:, :5]],
+    ids=["bfloat16", "float64", "transposed", "with gaps"],
+)
+def test_a_tensor_that_changes_between_steps_is_noticed(device, name, column, change):
+    found = []
+    for choice in ("plain", "extension"):
+        tensors = Tensors(device, 2)
+        with kernels.use(choice):
+            CALLS[name](tensors)
+            changed = getattr(tensors, column)[5]
+            changed.data = change(changed)
+            CALLS[name](tensors)
+        found.append(vars(tensors))
+    torch.testing.assert_close(*found)
+
+
+def test_a_tensor_that_shrinks_between_steps_is_refused(device):
+    tensors = Tensors(device, 2)
+    with kernels.use("plain"):
+        CALLS["adam"](tensors)
+        tensors.v[5].data, before = tensors.v[5][:1], [weight.clone() for weight in tensors.w]
+        with pytest.raises(ValueError, match="must have the same shape"):
+            CALLS["adam"](tensors)
+    torch.testing.assert_close(tensors.w, before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_inference_tensors_get_the_same_result(device, name):
+    want = Tensors(device, 2)
+    with kernels.use("plain"):
+        CALLS[name](want)
+        with torch.inference_mode():
+            CALLS[name](tensors := Tensors(device, 2))
+    torch.testing.assert_close(vars(tensors), vars(want))
+
+
+def test_a_pointwise_convolution_s_gradient_gets_its_weight_s_strides_without_a_copy(device, monkeypatch):
+    weight = torch.zeros(4, 3, 1, 1, device=device).to(memory_format=torch.channels_last)
+    grad, seen, fused = torch.rand(4, 3, 1, 1, device=device), [], foreach.fused_sgd_
+    monkeypatch.setattr(foreach, "fused_sgd_", lambda *lists, **rest: (seen.extend(lists[1]), fused(*lists, **rest)))
+    with kernels.use("plain"):
+        kernels.sgd([grad], [weight], None, None, None, SgdSettings(1, 0, 0, 0, False, False))
+    assert grad.stride() != weight.stride()
+    assert [(given.stride(), given.data_ptr()) for given in seen] == [(weight.stride(), grad.data_ptr())]
+    torch.testing.assert_close(weight, -grad)
 
 
 @pytest.mark.gpu

@@ -7,55 +7,53 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from shim.kernels.lists import count_none, gather, same
+from shim.kernels.plain import traits
 from shim.kernels.plain.call import Call
 from shim.kernels.plain.rules import RULES
 from shim.kernels.settings import AdamSettings, SgdSettings
-from shim.torch_private import foreach
+from shim.torch_private import foreach, versions
+from shim.torch_private.tensors import VERSION
 
 Tensors = Sequence[Tensor]
 DEVICE_TYPES = ("cpu", "cuda", "xpu")  #: those with float64, and with fused optimizers
-DTYPES = {torch.float32, torch.float16, torch.bfloat16}
-FLOAT32 = {torch.float32}
 
 
-def _distinct(tensors: Tensors, attribute: str) -> set[Any]:
-    return set(gather(tensors, attribute))
+class Column(NamedTuple):
+    tensors: Tensors
+    traits: traits.Traits
 
 
-def _strides(tensors: Tensors) -> list[Any]:
-    return list(map(Tensor.stride, tensors))
+def _scalar(tensor: Any) -> Tensor:
+    return tensor.reshape(()) if tensor.dim() else tensor
 
 
-def _unversioned(tensors: Tensors) -> list[Tensor]:
-    """The same memory, which can be written without raising the tensors' version counters."""
-    return gather(tensors, "data")
-
-
-def _copy_all(sources: Tensors, targets: Tensors) -> None:
+def _copy_all(sources: Column, targets: Column) -> None:
     """A list that mixes dtypes would be copied one by one, or by some versions wrongly."""
-    kinds = list(zip(gather(sources, "dtype"), gather(targets, "dtype"), strict=True))
-    if len(set(kinds)) == 1:
-        foreach.copy_(targets, sources)
+    if len(sources.traits.dtypes) == len(targets.traits.dtypes) == 1:
+        foreach.copy_(targets.tensors, sources.tensors)
         return
     by_kind = defaultdict(list)
-    for kind, source, target in zip(kinds, sources, targets, strict=True):
-        by_kind[kind].append((target, source))
+    for source, target in zip(sources.tensors, targets.tensors, strict=True):
+        by_kind[source.dtype, target.dtype].append((target, source))
     for pairs in by_kind.values():
         foreach.copy_(*zip(*pairs, strict=True))
 
 
-def _times(tensors: Tensors, factor: Any) -> Tensors:
+def _times(column: Column, factor: Any) -> Column:
     """New float32 tensors."""
-    if _distinct(tensors, "dtype") == FLOAT32:
-        return foreach.mul(tensors, factor)
-    _copy_all(tensors, products := [torch.empty_like(tensor, dtype=torch.float32) for tensor in tensors])
-    foreach.mul_(products, factor)
+    if column.traits.is_float32:
+        return Column(foreach.mul(column.tensors, factor), column.traits)
+    tensors = [torch.empty_like(tensor, dtype=torch.float32) for tensor in column.tensors]
+    products = Column(tensors, column.traits._replace(dtypes={torch.float32}))
+    _copy_all(column, products)
+    foreach.mul_(tensors, factor)
     return products
 
 
@@ -74,136 +72,156 @@ def _flag_non_finite(tensors: Tensors, flag: Tensor) -> None:
     flag.logical_or_(found)
 
 
-def _unscale(call: Call) -> Tensor | None:
-    grads, earlier, outs = call.columns
-    assert call.factor is not None and call.flag is not None
-    inverse = call.factor.reciprocal().reshape(())
-    in_place = earlier is None and _distinct(outs, "dtype") == FLOAT32
-    if in_place:
-        fresh: Tensors = _unversioned(outs)
-        if not same(grads, outs):
-            _copy_all(grads, fresh)
-        foreach.mul_(fresh, inverse)
+def _unscale(call: Call, grads: Column, _: Column | None, outs: Column) -> Tensor | None:
+    assert call.flag is not None
+    earlier, inverse = call.columns[1], _scalar(call.factor).reciprocal()
+    if earlier is None and outs.traits.is_float32:
+        fresh = outs
+        if grads is not outs:
+            _copy_all(grads, outs)
+        foreach.mul_(outs.tensors, inverse)
     else:
         fresh = _times(grads, inverse)
     checked_by_norms = call.sums and earlier is None
     if not checked_by_norms:
-        _flag_non_finite(fresh, call.flag)
-    if pairs := [pair for pair in zip(fresh, earlier or (), strict=False) if pair[1] is not None]:
+        _flag_non_finite(fresh.tensors, call.flag)
+    if pairs := [pair for pair in zip(fresh.tensors, earlier or (), strict=False) if pair[1] is not None]:
         foreach.add_(*zip(*pairs, strict=True))
-    if not in_place:
-        _copy_all(fresh, _unversioned(outs))
-    return _norms(fresh, call.flag if checked_by_norms else None).square().float() if call.sums else None
+    if fresh is not outs:
+        _copy_all(fresh, outs)
+    return _norms(fresh.tensors, call.flag if checked_by_norms else None).square().float() if call.sums else None
 
 
-def _squared_norms(call: Call) -> Tensor:
-    norms = _norms(call.columns[0], call.flag)
-    return (norms if call.factor is None else norms * call.factor.reshape(())).square().float()
+def _squared_norms(call: Call, column: Column) -> Tensor:
+    norms = _norms(column.tensors, call.flag)
+    return (norms if call.factor is None else norms * _scalar(call.factor)).square().float()
 
 
-def _multiply(call: Call) -> None:
-    (tensors,), factor = call.columns, call.factor.reshape(())  # type: ignore[union-attr]
-    if _distinct(tensors, "dtype") == FLOAT32:
-        foreach.mul_(tensors, factor)
+def _multiply(call: Call, column: Column) -> None:
+    if column.traits.is_float32:
+        foreach.mul_(column.tensors, _scalar(call.factor))
     else:  # torch would round the factor to the tensors' dtype
-        _copy_all(_times(tensors, factor), tensors)
+        _copy_all(_times(column, _scalar(call.factor)), column)
 
 
-def _copy(call: Call) -> None:
-    _copy_all(call.columns[0], _unversioned(call.columns[1]))
+def _copy(_: Call, sources: Column, targets: Column) -> None:
+    _copy_all(sources, targets)
 
 
-def _count(call: Call) -> None:
-    foreach.add_(_unversioned(call.columns[0]), 1)
+def _count(_: Call, counters: Column) -> None:
+    foreach.add_(counters.tensors, 1)
 
 
-def _fused_update(call: Call, update: Callable[..., None], copies: Tensors | None, *state: Any, **options: Any) -> None:
-    grads, weights = call.columns[:2]
-    if call.factor is not None or _distinct(grads, "dtype") != FLOAT32:
-        grads = _times(grads, 1.0 if call.factor is None else call.factor.reshape(()))
-    if not all(map(Tensor.is_contiguous, (*grads, *weights))):
-        pairs = zip(grads, weights, strict=True)
-        grads = [g if g.stride() == w.stride() else torch.empty_like(w).copy_(g) for g, w in pairs]
-    update(_unversioned(weights), grads, *state, maximize=False, **options)
-    if copies is not None:
-        _copy_all(weights, _unversioned(copies))
+def _fusable_grads(call: Call, grads: Column, weights: Column) -> Tensors:
+    """In float32, multiplied by the factor, and laid out as the weights are."""
+    is_laid_out = grads.traits.strides == weights.traits.strides
+    if call.factor is not None or not grads.traits.is_float32:
+        grads = _times(grads, 1.0 if call.factor is None else _scalar(call.factor))
+    return grads.tensors if is_laid_out else list(map(_laid_out_like, grads.tensors, weights.tensors))
 
 
-def _adam(call: Call) -> None:
-    _, weights, means, variances, copies, steps = call.columns
+def _laid_out_like(grad: Tensor, weight: Tensor) -> Tensor:
+    if grad.stride() == weight.stride():
+        return grad
+    if grad.is_contiguous() and weight.is_contiguous():  # on CUDA, torch 2.4 compares even the strides of length 1
+        return grad.as_strided(weight.shape, weight.stride())
+    return torch.empty_like(weight).copy_(grad)
+
+
+def _adam(
+    call: Call, grads: Column, weights: Column, means: Column, squares: Column, copies: Column | None, steps: Any
+) -> None:
     s = AdamSettings(*map(float, call.settings))  # type: ignore[arg-type]
     if steps is None:
-        steps = [weights[0].new_full((), s.step)] * len(weights)
-    elif s.step:
-        steps = foreach.add(steps, s.step)
+        numbers = [weights.tensors[0].new_full((), s.step)] * len(weights.tensors)
+    else:
+        numbers = foreach.add(steps.tensors, s.step) if s.step else steps.tensors
     update = foreach.fused_adamw_ if s.decoupled else foreach.fused_adam_
     options = dict(lr=s.lr, beta1=1 - s.fade1, beta2=1 - s.fade2, weight_decay=s.decay, eps=s.eps, amsgrad=False)
-    _fused_update(call, update, copies, means, variances, [], steps, **options)
+    lists = weights.tensors, _fusable_grads(call, grads, weights), means.tensors, squares.tensors
+    update(*lists, [], numbers, maximize=False, **options)
+    if copies:
+        _copy_all(weights, copies)
 
 
-def _sgd(call: Call) -> None:
-    _, _, momenta, copies, _ = call.columns
+def _sgd(call: Call, grads: Column, weights: Column, momenta: Column | None, copies: Column | None, _: None) -> None:
     s = SgdSettings(*map(float, call.settings))  # type: ignore[arg-type]
     options = dict(lr=s.lr, momentum=s.momentum, dampening=s.dampening, weight_decay=s.decay, nesterov=bool(s.nesterov))
-    _fused_update(call, foreach.fused_sgd_, copies, momenta or [], is_first_step=False, **options)
+    lists = weights.tensors, _fusable_grads(call, grads, weights), momenta.tensors if momenta else []
+    foreach.fused_sgd_(*lists, is_first_step=False, maximize=False, **options)
+    if copies:
+        _copy_all(weights, copies)
 
 
-def _is_ordinary(call: Call) -> bool:
-    """Whether all tensors are strided floats of at most 32 bits, on one device, and shaped as their rows' first."""
+#: Each rule's function, and the columns that it writes without raising their version counters.
+_FUNCTIONS: dict[str, tuple[Callable[..., Tensor | None], tuple[int, ...]]] = {
+    "unscale": (_unscale, (2,)),
+    "squared_norms": (_squared_norms, ()),
+    "multiply": (_multiply, ()),
+    "copy": (_copy, (1,)),
+    "count": (_count, (0,)),
+    "adam": (_adam, (1, 4)),
+    "sgd": (_sgd, (1, 3)),
+}
+
+
+def _run(call: Call, columns: list[Any]) -> Tensor | None:
+    function, unnoticed = _FUNCTIONS[call.name]
+    written = [tensor for number in unnoticed if columns[number] for tensor in columns[number].tensors]
+    before = gather(written, VERSION)
+    sums = function(call, *columns)
+    versions.set_versions(written, before)
+    return sums
+
+
+def _ordinary_columns(call: Call) -> list[Any] | None:
+    """None unless all tensors are ordinary, on one device, and shaped as their rows' first."""
     leads, *others = call.columns
-    device = leads[0].device
-    if device.type not in DEVICE_TYPES or not _is_strided_float(leads):
-        return False
-    shapes = None
-    for number, column in enumerate(others, 1):
-        if column is None or same(column, leads):
+    lead = traits.of(leads)
+    if lead is None or lead.device.type not in DEVICE_TYPES:
+        return None
+    columns: list[Column | None] = [Column(leads, lead)]
+    for number, tensors in enumerate(others, 1):
+        if tensors is None or same(tensors, leads):
+            columns.append(None if tensors is None else columns[0])
             continue
-        shapes = shapes or gather(leads, "shape")
-        wanted = [()] * len(leads) if number == RULES[call.name].counter else shapes
-        if count_none(column):
-            if (call.name, number) != ("unscale", 1):
-                return False
-            wanted = [shape for shape, tensor in zip(shapes, column, strict=True) if tensor is not None]
-            column = [tensor for tensor in column if tensor is not None]
-        if not (_is_strided_float(column) and _distinct(column, "device") <= {device}):
-            return False
-        if gather(column, "shape") != wanted:
-            return False
-    return True
+        shapes: list[Any] = [()] * len(leads) if number == RULES[call.name].counter else lead.shapes
+        if (call.name, number) == ("unscale", 1) and count_none(tensors):  # the one column that may have gaps
+            shapes = [shape for shape, tensor in zip(shapes, tensors, strict=True) if tensor is not None]
+            if not (tensors := [tensor for tensor in tensors if tensor is not None]):
+                columns.append(None)
+                continue
+        found = traits.of(tensors)
+        if found is None or found.device != lead.device or found.shapes != shapes:
+            return None
+        columns.append(Column(tensors, found))
+    return columns
 
 
-def _is_strided_float(tensors: Tensors) -> bool:
-    """And not lazily negated, as the gradient of a conjugate's imaginary part is: these operations refuse that."""
-    is_strided = _distinct(tensors, "layout") <= {torch.strided}
-    return is_strided and _distinct(tensors, "dtype") <= DTYPES and not any(map(Tensor.is_neg, tensors))
-
-
-def _can_fuse(weights: Tensors, *state: Tensors | None) -> bool:
+def _can_fuse(weights: Column, *state: Column | None) -> bool:
     """The fused operations take every tensor for a flat array of float32."""
     columns = [weights, *filter(None, state)]
-    if any(_distinct(column, "dtype") != FLOAT32 for column in columns):
-        return False
-    if all(all(map(Tensor.is_contiguous, column)) for column in columns):
-        return True
-    strides = _strides(weights)
-    dense = all(w.is_contiguous() or w.is_contiguous(memory_format=torch.channels_last) for w in weights)
-    return dense and all(_strides(column) == strides for column in columns[1:])
+    return weights.traits.dense and all(
+        column.traits.is_float32 and column.traits.strides == weights.traits.strides for column in columns
+    )
 
 
-_CHORES = {"unscale": _unscale, "squared_norms": _squared_norms, "multiply": _multiply, "copy": _copy, "count": _count}
+def _is_usual(call: Call, columns: list[Any]) -> bool:
+    """Whether an update has none of the options that the fused operations lack."""
+    if call.name == "adam":
+        adam, steps = AdamSettings(*call.settings), columns[5]  # type: ignore[arg-type]
+        usual = adam.bias_correction and adam.grad_averaging and (steps is None or steps.traits.is_float32)
+        return usual and _can_fuse(*columns[1:4])
+    if call.name == "sgd":
+        sgd, (_, weights, momenta, _, steps) = SgdSettings(*call.settings), columns  # type: ignore[arg-type]
+        usual = steps is None and not sgd.decay_after_momentum and bool(sgd.momentum) == (momenta is not None)
+        return usual and _can_fuse(weights, momenta)
+    return True
 
 
 def choose(call: Call) -> Callable[[Call], Tensor | None] | None:
     """The function here that computes what the call's rule does, if there is one."""
-    decided_on_device = call.skip is not None or isinstance(call.settings, Tensor)
-    if call.name not in (*_CHORES, "adam", "sgd") or decided_on_device or not _is_ordinary(call):
+    if call.name not in _FUNCTIONS or call.skip is not None or isinstance(call.settings, Tensor):
         return None
-    if call.name == "adam":
-        adam, steps = AdamSettings(*call.settings), call.columns[5]  # type: ignore[arg-type]
-        usual = adam.bias_correction and adam.grad_averaging and (steps is None or _distinct(steps, "dtype") == FLOAT32)
-        return _adam if usual and _can_fuse(*call.columns[1:4]) else None
-    if call.name == "sgd":
-        sgd, (_, weights, momenta, _, steps) = SgdSettings(*call.settings), call.columns  # type: ignore[arg-type]
-        usual = steps is None and not sgd.decay_after_momentum and bool(sgd.momentum) == (momenta is not None)
-        return _sgd if usual and _can_fuse(weights, momenta) else None
-    return _CHORES[call.name]
+    columns = _ordinary_columns(call)
+    return partial(_run, columns=columns) if columns and _is_usual(call, columns) else None

@@ -41,15 +41,6 @@ def increment_versions(tensors: Sequence[Tensor]) -> None:
         list(map(torch._C._increment_version, filterfalse(Tensor.is_inference, tensors)))  # type: ignore[arg-type]
 
 
-def set_versions(tensors: Sequence[Tensor], numbers: Sequence[int]) -> None:
-    """Put version counters back, so that autograd does not notice a write."""
-    set_counter: Any = torch._C._autograd._unsafe_set_version_counter
-    if RELEASE >= (2, 7):
-        set_counter(tensors, numbers)
-    else:
-        list(map(set_counter, tensors, numbers))
-
-
 def broadcast_from_first(tensor: Tensor, group: dist.ProcessGroup | None) -> None:
     """Broadcast from the group's first rank. Only later versions take `group_src`."""
     dist.broadcast(tensor, 0 if group is None else dist.get_global_rank(group, 0), group)

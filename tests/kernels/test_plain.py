@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shim import kernels
@@ -78,7 +79,14 @@ def test_version_counters_stay(device, name):
     tensors = Tensors(device, 2)
     everything = [*tensors.g, *tensors.w, *tensors.half]
     before = [tensor._version for tensor in everything]
-    with kernels.use("plain"):
+
+    class AsAnotherThreadSees(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            assert [tensor._version for tensor in everything] == before
+            return result
+
+    with kernels.use("plain"), AsAnotherThreadSees():
         CALLS[name](tensors)
     assert [tensor._version for tensor in everything] == before
 
@@ -124,13 +132,15 @@ def test_a_tensor_that_shrinks_between_steps_is_refused(device):
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_inference_tensors_get_the_same_result(device, name):
-    want = Tensors(device, 2)
+def test_inference_tensors_take_the_same_way(device, name, monkeypatch):
+    want, stacks, run = Tensors(device, 2), [], stacked.run
+    monkeypatch.setattr(stacked, "run", lambda call: (stacks.append(torch.is_inference_mode_enabled()), run(call))[1])
     with kernels.use("plain"):
         CALLS[name](want)
         with torch.inference_mode():
             CALLS[name](tensors := Tensors(device, 2))
-    torch.testing.assert_close(vars(tensors), vars(want))
+    assert stacks.count(True) == stacks.count(False)
+    torch.testing.assert_close(vars(tensors), vars(want), rtol=0, atol=0)
 
 
 def test_a_pointwise_convolution_s_gradient_gets_its_weight_s_strides_without_a_copy(device, monkeypatch):

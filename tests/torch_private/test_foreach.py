@@ -7,12 +7,6 @@ import torch
 
 from shim.torch_private import foreach
 
-
-def made_in_inference(tensor):
-    with torch.inference_mode():
-        return tensor.clone()
-
-
 CHANGES = {
     "missing": lambda tensor: None,
     "dtype": torch.Tensor.half,
@@ -22,7 +16,6 @@ CHANGES = {
     "device": lambda tensor: tensor.to("meta"),
     "sparse": torch.Tensor.to_sparse,
     "negated": torch._neg_view,
-    "inference": made_in_inference,
 }
 
 

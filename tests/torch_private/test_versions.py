@@ -29,17 +29,6 @@ def test_a_backward_notices_a_write():
             result.backward()
 
 
-def test_a_backward_overlooks_a_write_whose_version_is_put_back():
-    written = [torch.ones(2, requires_grad=True) for _ in range(2)]
-    written[1].detach().mul_(1)
-    total = sum(tensor.square().sum() for tensor in written)
-    for tensor in written:
-        tensor.detach().mul_(3)
-    versions.set_versions(written, [0, 1])
-    versions.set_versions([], [])
-    assert [grad.tolist() for grad in torch.autograd.grad(total, written)] == [[6, 6], [6, 6]]
-
-
 def test_the_first_rank_is_that_of_the_group(monkeypatch):
     sent = []
     monkeypatch.setattr(dist, "get_global_rank", lambda group, rank: group[rank])

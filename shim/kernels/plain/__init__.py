@@ -30,5 +30,5 @@ def apply(call: Call) -> Tensor | None:
         if call.skip:
             return None
         call = call._replace(skip=None)
-    run = multi_tensor.choose(call) or stacked.run
-    return run(call)
+    run = multi_tensor.choose(call)
+    return run() if run else stacked.run(call)

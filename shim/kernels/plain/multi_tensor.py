@@ -18,8 +18,7 @@ from shim.kernels.plain import traits
 from shim.kernels.plain.call import Call
 from shim.kernels.plain.rules import RULES
 from shim.kernels.settings import AdamSettings, SgdSettings
-from shim.torch_private import foreach, versions
-from shim.torch_private.tensors import VERSION
+from shim.torch_private import foreach
 
 Tensors = Sequence[Tensor]
 DEVICE_TYPES = ("cpu", "cuda", "xpu")  #: those with float64, and with fused optimizers
@@ -28,6 +27,14 @@ DEVICE_TYPES = ("cpu", "cuda", "xpu")  #: those with float64, and with fused opt
 class Column(NamedTuple):
     tensors: Tensors
     traits: traits.Traits
+
+
+def _unversioned(column: Column) -> Column:
+    """The same memory, which can be written without raising the tensors' version counters.
+
+    To put the counters back afterwards would be quicker, but a backward in another thread could see them raised.
+    """
+    return Column(gather(column.tensors, "data"), column.traits)
 
 
 def _scalar(tensor: Any) -> Tensor:
@@ -75,9 +82,10 @@ def _flag_non_finite(tensors: Tensors, flag: Tensor) -> None:
 def _unscale(call: Call, grads: Column, _: Column | None, outs: Column) -> Tensor | None:
     assert call.flag is not None
     earlier, inverse = call.columns[1], _scalar(call.factor).reciprocal()
+    is_in_place, outs = grads is outs, _unversioned(outs)
     if earlier is None and outs.traits.is_float32:
         fresh = outs
-        if grads is not outs:
+        if not is_in_place:
             _copy_all(grads, outs)
         foreach.mul_(outs.tensors, inverse)
     else:
@@ -105,11 +113,11 @@ def _multiply(call: Call, column: Column) -> None:
 
 
 def _copy(_: Call, sources: Column, targets: Column) -> None:
-    _copy_all(sources, targets)
+    _copy_all(sources, _unversioned(targets))
 
 
 def _count(_: Call, counters: Column) -> None:
-    foreach.add_(counters.tensors, 1)
+    foreach.add_(_unversioned(counters).tensors, 1)
 
 
 def _fusable_grads(call: Call, grads: Column, weights: Column) -> Tensors:
@@ -138,40 +146,30 @@ def _adam(
         numbers = foreach.add(steps.tensors, s.step) if s.step else steps.tensors
     update = foreach.fused_adamw_ if s.decoupled else foreach.fused_adam_
     options = dict(lr=s.lr, beta1=1 - s.fade1, beta2=1 - s.fade2, weight_decay=s.decay, eps=s.eps, amsgrad=False)
-    lists = weights.tensors, _fusable_grads(call, grads, weights), means.tensors, squares.tensors
+    lists = _unversioned(weights).tensors, _fusable_grads(call, grads, weights), means.tensors, squares.tensors
     update(*lists, [], numbers, maximize=False, **options)
     if copies:
-        _copy_all(weights, copies)
+        _copy_all(weights, _unversioned(copies))
 
 
 def _sgd(call: Call, grads: Column, weights: Column, momenta: Column | None, copies: Column | None, _: None) -> None:
     s = SgdSettings(*map(float, call.settings))  # type: ignore[arg-type]
     options = dict(lr=s.lr, momentum=s.momentum, dampening=s.dampening, weight_decay=s.decay, nesterov=bool(s.nesterov))
-    lists = weights.tensors, _fusable_grads(call, grads, weights), momenta.tensors if momenta else []
+    lists = _unversioned(weights).tensors, _fusable_grads(call, grads, weights), momenta.tensors if momenta else []
     foreach.fused_sgd_(*lists, is_first_step=False, maximize=False, **options)
     if copies:
-        _copy_all(weights, copies)
+        _copy_all(weights, _unversioned(copies))
 
 
-#: Each rule's function, and the columns that it writes without raising their version counters.
-_FUNCTIONS: dict[str, tuple[Callable[..., Tensor | None], tuple[int, ...]]] = {
-    "unscale": (_unscale, (2,)),
-    "squared_norms": (_squared_norms, ()),
-    "multiply": (_multiply, ()),
-    "copy": (_copy, (1,)),
-    "count": (_count, (0,)),
-    "adam": (_adam, (1, 4)),
-    "sgd": (_sgd, (1, 3)),
+_FUNCTIONS: dict[str, Callable[..., Tensor | None]] = {
+    "unscale": _unscale,
+    "squared_norms": _squared_norms,
+    "multiply": _multiply,
+    "copy": _copy,
+    "count": _count,
+    "adam": _adam,
+    "sgd": _sgd,
 }
-
-
-def _run(call: Call, columns: list[Any]) -> Tensor | None:
-    function, unnoticed = _FUNCTIONS[call.name]
-    written = [tensor for number in unnoticed if columns[number] for tensor in columns[number].tensors]
-    before = gather(written, VERSION)
-    sums = function(call, *columns)
-    versions.set_versions(written, before)
-    return sums
 
 
 def _ordinary_columns(call: Call) -> list[Any] | None:
@@ -219,9 +217,9 @@ def _is_usual(call: Call, columns: list[Any]) -> bool:
     return True
 
 
-def choose(call: Call) -> Callable[[Call], Tensor | None] | None:
-    """The function here that computes what the call's rule does, if there is one."""
+def choose(call: Call) -> Callable[[], Tensor | None] | None:
+    """The function here that computes what the call's rule does, if there is one, with its arguments bound."""
     if call.name not in _FUNCTIONS or call.skip is not None or isinstance(call.settings, Tensor):
         return None
     columns = _ordinary_columns(call)
-    return partial(_run, columns=columns) if columns and _is_usual(call, columns) else None
+    return partial(_FUNCTIONS[call.name], call, *columns) if columns and _is_usual(call, columns) else None

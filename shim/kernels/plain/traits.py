@@ -37,6 +37,8 @@ def of(tensors: Sequence[Any]) -> Traits | None:
     """None unless all are ordinary tensors. The list must not be empty."""
     if (first := tensors[0]) is None:
         return None
+    if torch.compiler.is_compiling():  # it can't trace the guards, and has its own
+        return _read(tensors)
     recent = _recent(len(tensors), first.dtype, first.shape)
     for matches, traits in tuple(recent):  # a copy, since other threads add to it
         if matches(*tensors):
@@ -57,13 +59,7 @@ def _read(tensors: Sequence[Tensor]) -> Traits | None:
         return None
     devices, dtypes = set(gather(tensors, "device")), set(gather(tensors, "dtype"))
     # The operations refuse what is lazily negated, as the gradient of a conjugate's imaginary part is.
-    # An inference tensor has no version counter to put back.
-    if (
-        len(devices) > 1
-        or dtypes - DTYPES
-        or any(map(Tensor.is_neg, tensors))
-        or any(map(Tensor.is_inference, tensors))
-    ):
+    if len(devices) > 1 or dtypes - DTYPES or any(map(Tensor.is_neg, tensors)):
         return None
     dense = all(t.is_contiguous() or t.is_contiguous(memory_format=torch.channels_last) for t in tensors)
     return Traits(devices.pop(), dtypes, gather(tensors, "shape"), list(map(Tensor.stride, tensors)), dense)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +22,7 @@ from shim.core.policy import OptionError
 from shim.core.weights import masters
 from shim.graphs.step import CapturedStep
 from shim.kernels.settings import Slot
+from shim.torch_private.autocast import UntracedEnds, untraced
 
 
 def _check_loss(loss: Any) -> None:
@@ -74,10 +75,11 @@ def scale_loss(
     session.current.use(arguments.scalers_of(records))
     if not torch_clip_patch.clip_on_kernels.is_applied and any(map(stepping.fuses_stock, records)):
         torch_clip_patch.clip_on_kernels.apply()  # again, after `handle._deactivate()`
-    with passes.scaled(loss, scaler, records, models, delay_unscale, delay_overflow_check) as scaled:
+    with UntracedEnds(passes.scaled(loss, scaler, records, models, delay_unscale, delay_overflow_check)) as scaled:
         yield scaled
 
 
+@untraced
 def grad(loss: Tensor, inputs: Any, optimizers: Any = (), loss_id: int = 0, **autograd_options: Any) -> tuple[Any, ...]:
     """`torch.autograd.grad` with loss scaling. The gradients come back unscaled, in float32 for half inputs.
 
@@ -110,12 +112,18 @@ def master_params(optimizer: Any) -> Iterator[Tensor]:
 
 def _updated_by(optimizer: Any) -> Iterator[Tensor]:
     given = arguments.optimizers(optimizer)
-    for record in map(takeover.find_or_adopt, given):
-        if record is not None and record.policy.masters:
-            upkeep.show_masters(record)
+    _show_masters(given)
     yield from setup.parameters_of(given)
 
 
+@untraced
+def _show_masters(optimizers: Sequence[Any]) -> None:
+    for record in map(takeover.find_or_adopt, optimizers):
+        if record is not None and record.policy.masters:
+            upkeep.show_masters(record)
+
+
+@untraced
 def named_master_params(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """As `model.named_parameters()`, with its float32 master in place of each half parameter that an optimizer has.
 
@@ -134,6 +142,7 @@ def named_master_params(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     return ((name, masters.master_of(param)) for name, param in named)
 
 
+@untraced
 def clip_grad_norm_(
     optimizer: Any, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
 ) -> Tensor:
@@ -153,6 +162,7 @@ def clip_grad_norm_(
     return clipping.clip_norm(given, records, float(max_norm), float(norm_type), error_if_nonfinite)
 
 
+@untraced
 def weights_to_masters(optimizer: Any) -> None:
     """Call after editing half weights through `.data`. Elements that did not change keep their master's precision.
 
@@ -163,6 +173,7 @@ def weights_to_masters(optimizer: Any) -> None:
         upkeep.follow_edits(record, everything=True)
 
 
+@untraced
 def masters_to_weights(optimizer: Any) -> None:
     """Call after editing masters, to have the model use them before the next step.
 
@@ -183,6 +194,7 @@ class Status:
     last_step_skipped: bool
 
 
+@untraced
 def status(optimizer: Any, loss_id: int = 0) -> Status:
     """The loss scale and the optimizer's step counts, for loggers and schedulers. Waits for the device.
 

@@ -6,6 +6,7 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
@@ -38,6 +39,28 @@ def uncompiled(fn: Function) -> Function:
     Unlike `torch.compiler.disable` this costs nothing per call, and does not import the compiler.
     """
     return versions.skip_when_compiling(fn)
+
+
+def untraced(fn: Function) -> Function:
+    """Like `uncompiled`, and a graph begun above ends at the call. For code that reads addresses and versions."""
+    fn = uncompiled(fn)
+    fn._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return fn
+
+
+class UntracedEnds(AbstractContextManager[Any]):
+    """A block whose entry and exit are `untraced`. What lies between them is not."""
+
+    def __init__(self, block: AbstractContextManager[Any]) -> None:
+        self._block = block
+
+    @untraced
+    def __enter__(self) -> Any:
+        return self._block.__enter__()
+
+    @untraced
+    def __exit__(self, *failure: Any) -> bool | None:
+        return self._block.__exit__(*failure)
 
 
 def forget_arguments(fn: Callable[..., Any]) -> None:

@@ -1,0 +1,49 @@
+"""`torch.compile` round a whole training step compiles the script's work, and none of the loop's bookkeeping."""
+
+import pytest
+import torch
+from torch import nn
+
+import shim as amp
+from shim.core.loop import restore
+
+
+def train(device, level, wrap):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.Linear(4, 2)).to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    amp.initialize(model, optimizer, opt_level=level, max_loss_scale=1024, verbosity=0)
+
+    def loss_of(x):
+        return model(x).float().square().mean()
+
+    @wrap
+    def step(x, factor):
+        optimizer.zero_grad()
+        (probe,) = amp.grad(loss_of(x), model[0].weight, optimizer)
+        with amp.scale_loss(loss_of(x) * factor, optimizer) as scaled:
+            scaled.backward()
+        ours = amp.clip_grad_norm_(optimizer, 0.5)
+        # With `foreach` given, the eager run sums by torch's code too, and so in the same order.
+        torchs = nn.utils.clip_grad_norm_(amp.master_params(optimizer), 0.25, foreach=False)
+        logged = {name: master.grad.clone() for name, master in amp.named_master_params(model)}
+        optimizer.step()
+        amp.masters_to_weights(optimizer)
+        amp.weights_to_masters(optimizer)
+        return probe, ours, torchs, logged, amp.status(optimizer).loss_scale
+
+    factors = torch.tensor([1, torch.inf, 1, 1], device=device)
+    last = [step(torch.randn(2, 4, device=device), factor) for factor in factors][-1]
+    status = amp.status(optimizer)
+    assert (status.steps_taken, status.steps_skipped) == (3, 1)
+    found = last, [master.detach().clone() for master in amp.master_params(optimizer)]
+    restore.reset()
+    return found
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")  # the compiler's own look
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_a_compiled_step_trains_as_an_eager_one(device, backend, level):
+    torch.compiler.reset()
+    compiled = train(device, level, torch.compile(backend="eager"))
+    torch.testing.assert_close(compiled, train(device, level, lambda step: step), rtol=0, atol=0)

@@ -8,9 +8,20 @@ import shim as amp
 from shim.core.loop import restore
 
 
+class Net(nn.Module):
+    """With a forward of its own, because torch 2.4 starts no graph in that of a `Sequential`."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm, self.last = nn.Linear(4, 4), nn.LayerNorm(4), nn.Linear(4, 2)
+
+    def forward(self, x):
+        return self.last(self.norm(self.first(x)).sin())
+
+
 def train(device, level, wrap):
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.Linear(4, 2)).to(device)
+    model = Net().to(device)
     optimizer = torch.optim.AdamW(model.parameters(), 0.01)
     amp.initialize(model, optimizer, opt_level=level, max_loss_scale=1024, verbosity=0)
 
@@ -20,7 +31,7 @@ def train(device, level, wrap):
     @wrap
     def step(x, factor):
         optimizer.zero_grad()
-        (probe,) = amp.grad(loss_of(x), model[0].weight, optimizer)
+        (probe,) = amp.grad(loss_of(x), model.first.weight, optimizer)
         with amp.scale_loss(loss_of(x) * factor, optimizer) as scaled:
             scaled.backward()
         ours = amp.clip_grad_norm_(optimizer, 0.5)
@@ -45,5 +56,12 @@ def train(device, level, wrap):
 @pytest.mark.parametrize("level", ["O1", "O2"])
 def test_a_compiled_step_trains_as_an_eager_one(device, backend, level):
     torch.compiler.reset()
-    compiled = train(device, level, torch.compile(backend="eager"))
+    operations = set()
+
+    def run_as_traced(graph, _):
+        operations.update(node.target for node in graph.graph.nodes)
+        return graph
+
+    compiled = train(device, level, torch.compile(backend=run_as_traced))
+    assert "sin" in operations
     torch.testing.assert_close(compiled, train(device, level, lambda step: step), rtol=0, atol=0)

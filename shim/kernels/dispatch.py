@@ -12,6 +12,7 @@ from torch import Tensor
 
 from shim.kernels import backend, plain
 from shim.kernels.lists import gather
+from shim.torch_private.autocast import untraced
 
 Column = Sequence[Tensor | None] | None
 
@@ -31,6 +32,7 @@ def is_batched(device: torch.device) -> bool:
     return backend.is_native(device) or device.type in plain.multi_tensor.DEVICE_TYPES
 
 
+@untraced
 def apply(
     name: str,
     columns: Sequence[Column],

@@ -6,6 +6,7 @@ from torch import nn
 
 import shim as amp
 from shim.core.loop import restore
+from shim.optimizers import FusedAdam, FusedSGD
 
 
 class Net(nn.Module):
@@ -65,3 +66,20 @@ def test_a_compiled_step_trains_as_an_eager_one(device, backend, level):
     compiled = train(device, level, torch.compile(backend=run_as_traced))
     assert "sin" in operations
     torch.testing.assert_close(compiled, train(device, level, lambda step: step), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", [FusedAdam, FusedSGD])
+def test_a_fused_optimizer_steps_in_compiled_code_without_initialize(device, backend, kind):
+    def stepped(wrap):
+        weight = nn.Parameter(torch.ones(4, device=device))
+        optimizer = kind([weight], lr=0.1)
+        step = wrap(lambda: optimizer.step())
+        for _ in range(3):
+            weight.grad = weight.detach() * 2
+            step()
+        return weight
+
+    torch.compiler.reset()
+    compiled = stepped(torch.compile(backend="eager"))
+    assert (compiled < 1).all()
+    torch.testing.assert_close(compiled, stepped(lambda step: step), rtol=0, atol=0)

@@ -22,6 +22,7 @@ from shim.core.update.step_count import DeviceStepCount
 from shim.core.weights.table import Part
 from shim.torch_private import grad_scaler as private
 from shim.torch_private import versions
+from shim.torch_private.autocast import untraced
 
 #: Options in the saved groups of torch's optimizers that would change a step, and that ours don't have.
 _TORCH_ONLY = ("amsgrad", "maximize", "lr_decay")
@@ -93,6 +94,7 @@ class FusedOptimizer(Optimizer):
             self._step_with(**options)
         return loss
 
+    @untraced
     def _step_with(self, grad_scaler: torch.amp.GradScaler | None = None) -> None:
         scale, found_inf = private.handed_over(self, grad_scaler)
         parts = [[Part(_distinct(group["params"]), None)] for group in self.param_groups]

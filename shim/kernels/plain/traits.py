@@ -37,8 +37,6 @@ def of(tensors: Sequence[Any]) -> Traits | None:
     """None unless all are ordinary tensors. The list must not be empty."""
     if (first := tensors[0]) is None:
         return None
-    if torch.compiler.is_compiling():  # it can't trace the guards, and has its own
-        return _read(tensors)
     recent = _recent(len(tensors), first.dtype, first.shape)
     for matches, traits in tuple(recent):  # a copy, since other threads add to it
         if matches(*tensors):

@@ -13,6 +13,7 @@ from shim.core.update import rules
 from shim.core.update.fused_base import FusedOptimizer
 from shim.core.update.plan import KernelArgs, UpdatePlan
 from shim.core.update.state import as_scalar, state_columns
+from shim.torch_private.autocast import untraced
 from shim.torch_private.optim import accept_grad_scaler
 
 
@@ -143,6 +144,7 @@ class FusedAdam(FusedOptimizer):
             clipped.append(batches)
         return replace(step, batches=clipped)
 
+    @untraced
     def _step_with(
         self,
         grad_scaler: torch.amp.GradScaler | None = None,

@@ -68,12 +68,17 @@ def test_a_compiled_step_trains_as_an_eager_one(device, backend, level):
     torch.testing.assert_close(compiled, train(device, level, lambda step: step), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("kind", [FusedAdam, FusedSGD])
-def test_a_fused_optimizer_steps_in_compiled_code_without_initialize(device, backend, kind):
+@pytest.mark.parametrize(("kind", "options"), [(FusedAdam, {}), (FusedAdam, {"scale": 4.0}), (FusedSGD, {})])
+def test_a_fused_optimizer_steps_in_compiled_code_without_initialize(device, backend, kind, options):
     def stepped(wrap):
         weight = nn.Parameter(torch.ones(4, device=device))
         optimizer = kind([weight], lr=0.1)
-        step = wrap(lambda: optimizer.step())
+
+        @wrap
+        def step():
+            optimizer.step(**options)
+            optimizer.zero_grad(set_to_none=False)
+
         for _ in range(3):
             weight.grad = weight.detach() * 2
             step()

@@ -75,6 +75,7 @@ class FusedOptimizer(Optimizer):
         if self.capturable and group["params"] and group["params"][0].is_cuda:
             group["lr"] = as_scalar(group["lr"], group["params"][0].device)
 
+    @untraced
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         params = [param for group in self.param_groups for param in group["params"]]
         to_none = self.set_grad_none if set_to_none is None else set_to_none

@@ -118,6 +118,27 @@ def under_scheduler(step: Any) -> Callable[..., Any] | None:
     return getattr(step, "__wrapped__", None) or inspect.getclosurevars(step).nonlocals.get("func")
 
 
+def _packed_lstm(input: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    """`torch.lstm` by way of its form for packed sequences, which never goes to oneDNN."""
+    *shared, batch_first = args
+    steps = input.transpose(0, 1) if batch_first else input
+    batch_sizes = torch.full((len(steps),), steps.size(1), device="cpu")
+    output, *state = torch.lstm(steps.flatten(0, 1), batch_sizes, *shared)
+    output = output.unflatten(0, steps.shape[:2])
+    return output.transpose(0, 1) if batch_first else output, *state
+
+
+def runnable(op: Any, device: str, half: torch.dtype) -> Any:
+    """An operator, or its equal. Older versions give oneDNN a bfloat16 LSTM even on a CPU where it has none."""
+    if (op, device, half) == (torch.ops.aten.lstm.input, "cpu", torch.bfloat16):
+        x, weight = (torch.zeros(shape, dtype=half, device=device) for shape in ((1, 1, 1), (4, 1)))
+        try:
+            op(x, [x, x], [weight, weight], False, 1, 0.0, False, False, False)
+        except RuntimeError:
+            return _packed_lstm
+    return op
+
+
 def _widened_rms_norm(input: Tensor, shape: list[int], weight: Tensor | None, eps: float) -> Tensor:
     wide = torch.promote_types(input.dtype, torch.float32)
     return F.rms_norm(input.to(wide), shape, None if weight is None else weight.to(wide), eps).to(input.dtype)

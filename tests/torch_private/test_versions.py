@@ -18,6 +18,32 @@ from shim.normalization import FusedRMSNorm
 from shim.torch_private import versions
 
 
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_an_lstm_trains_at_o4_on_any_cpu(batch_first):
+    """Takes the fallback where oneDNN lacks bfloat16, as with ONEDNN_MAX_CPU_ISA=AVX2."""
+
+    def results():
+        output, state = model(x)
+        return output, *state, *torch.autograd.grad(output.float().sum(), list(model.parameters()))
+
+    torch.manual_seed(0)
+    model, x = nn.LSTM(4, 6, 2, batch_first=batch_first, bidirectional=True), torch.randn(5, 3, 4)
+    expected = results()
+    amp.initialize(model, opt_level="O4", verbosity=0)
+    found = results()
+    assert found[0].dtype is torch.bfloat16
+    for got, wanted in zip(found, expected, strict=True):
+        assert got.shape == wanted.shape and (got - wanted).norm() < 0.03 * wanted.norm()
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_a_packed_lstm_gives_what_the_plain_one_does(batch_first):
+    model, x = nn.LSTM(4, 6, 2, batch_first=batch_first, bidirectional=True), torch.randn(5, 3, 4)
+    state = list(torch.randn(2, 4, 5 if batch_first else 3, 6))
+    arguments = (x, state, list(model.parameters()), True, 2, 0.0, True, True, batch_first)
+    torch.testing.assert_close(versions._packed_lstm(*arguments), torch.lstm(*arguments))
+
+
 def test_a_backward_notices_a_write():
     written = [torch.ones(2, requires_grad=True) for _ in range(2)]
     results = [tensor.square().sum() for tensor in written]

@@ -17,6 +17,7 @@ from torch import Tensor
 from shim.core import patching
 from shim.core.casts.wrappers import CASTABLE, widest
 from shim.torch_private import autocast as private
+from shim.torch_private import versions
 
 HALF = (
     *("linear", "matmul", "mm", "mv", "bmm", "addmm", "addmv", "addr", "addbmm", "baddbmm"),
@@ -166,6 +167,8 @@ def _table(device: str, half: torch.dtype, allow_banned: bool) -> dict[Any, Rule
 def rules(undo: ExitStack, halves: dict[str, torch.dtype], allow_banned: bool) -> None:
     for device, half in halves.items():
         table = _table(device, half, allow_banned)
-        kernels: dict[Any, Any] = {op: partial(_kernel, device, op, rule) for op, rule in table.items()}
+        kernels: dict[Any, Any] = {
+            op: partial(_kernel, device, versions.runnable(op, device, half), rule) for op, rule in table.items()
+        }
         kernels |= {op: torch.library.fallthrough_kernel for name in UNRULED for op in private.operators(name)}
         undo.callback(private.register(device, kernels))

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 
-from shim import kernels
-
-from . import workloads
+from . import no_extension, workloads
 from .contenders import CONTENDERS, KEPT_PARTS, Contender
 from .measure import Row, interleave, now, recording_failure, release, summary
 from .workloads import MAX_NORM, TITLES, Workload
@@ -81,8 +79,8 @@ def step(name: str, settings: Settings, names: tuple[str, ...] = ("float32", *PE
 
 
 def plain(name: str, settings: Settings) -> dict[str, Row]:
-    with kernels.use("plain"):
-        return step(name, settings, ("torch.amp stock", *UNEDITED))
+    more_samples = replace(settings, repeats=settings.repeats or 21)  # the differences are small beside the noise
+    return no_extension.call(step, name, more_samples, ("torch.amp stock", *UNEDITED))
 
 
 def kept(name: str, settings: Settings) -> dict[str, Row]:

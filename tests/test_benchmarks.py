@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import shim as amp
-from benchmarks import darts, measure, publish, report, suites, workloads
+from benchmarks import darts, measure, no_extension, publish, report, suites, workloads
 from benchmarks.__main__ import SUITES, main
 from benchmarks.contenders import CONTENDERS, SCALE
 from benchmarks.fast import suite as fast
@@ -18,7 +18,7 @@ from shim.optimizers.transformers_adamw import AdamW
 
 
 def test_smoke_run(device, tmp_path):
-    names = [name for name in SUITES if name != "fast"]
+    names = [name for name in SUITES if name not in ("fast", "plain")]  # these start processes, and are tested below
     assert main(["--smoke", "--device", device, "--out", str(tmp_path), "--suites", *names]) == 0
     results = json.loads((tmp_path / "results.json").read_text())
     assert results["environment"]["torch"] == torch.__version__
@@ -67,11 +67,10 @@ def test_contenders_take_the_same_steps(name, device):
     assert all(error < 0.01 for error in errors.values()), errors
 
 
-def test_the_plain_suite_runs_none_of_the_extensions_kernels(device, monkeypatch):
-    monkeypatch.setattr(amp.kernels.backend.extension, "apply", None)
-    settings = suites.Settings(device, True, 1)
-    assert "error" in suites.step("cifar", settings, ("shim O2",))["CIFAR ResNet-18"]["shim O2"]
-    assert all(cell["median"] > 0 for cell in suites.plain("cifar", settings)["CIFAR ResNet-18"].values())
+def test_the_plain_suite_runs_without_the_extension(device):
+    assert "the extension was not built" in no_extension.call(amp.kernels.describe)
+    row = suites.plain("cifar", suites.Settings(device, True, 1))["CIFAR ResNet-18"]
+    assert [cell["median"] > 0 for cell in row.values()] == [True] * 3
 
 
 def test_every_layer_norm_of_bert_is_kept():

@@ -21,8 +21,11 @@ def clear_flag(flag: Tensor) -> None:
 
 def update_scale(
     scale: Tensor, counters: Tensor, overflow: Tensor, loss: Tensor, ledgers: Sequence[Tensor], settings: ScaleSettings
-) -> None:
-    """End a pass: count it, move a dynamic scale, and on overflow mark each ledger's next step to be skipped."""
+) -> bool:
+    """End a pass: count it, move a dynamic scale, and on overflow mark each ledger's next step to be skipped.
+
+    Returns False if the host knows that this pass has marked none.
+    """
     device = scale.device
     overflow, loss = overflow.to(device), loss.to(device)
     near = [ledger.to(device) for ledger in ledgers]
@@ -30,11 +33,13 @@ def update_scale(
         backend.extension.update_scale(scale, counters, overflow, loss, tuple(near), *settings)
     elif not settings.dynamic or _is_uneventful(counters, overflow, settings):
         counters[Counter.CLEAN].add_(1)
+        return False
     else:
         _update_scale(scale, counters, overflow.reshape(()) != 0, ~loss.reshape(()).isfinite(), near, settings)
     for ledger, copy in zip(ledgers, near, strict=True):
         if copy is not ledger:
             ledger.copy_(copy)
+    return settings.dynamic
 
 
 def _is_uneventful(counters: Tensor, overflow: Tensor, rule: ScaleSettings) -> bool:

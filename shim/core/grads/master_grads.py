@@ -90,6 +90,12 @@ class MasterGrads:
             self._hidden = [old if grad is None else next(new) for grad, old in zip(grads, before, strict=True)]
             self.norms = norms if len(tensor_lists.drop_none_rows(self._hidden)[0]) == len(fresh) else None
 
+    def clip(self, factor: Tensor) -> None:
+        """Multiply the hidden gradients, or leave that to the extension's update, which gets it for free."""
+        self.norms, self.pending_clip = None, factor
+        if not kernels.is_native(factor.device):
+            self._apply_clip()
+
     def _apply_clip(self) -> None:
         factor, self.pending_clip = self.pending_clip, None
         if factor is not None:

@@ -111,6 +111,9 @@ def _conclude(scaler: LossScaler, loss: Tensor, records: Sequence[OptimizerRecor
     if groups:
         loss = ddp.agree(groups, scaler, loss)
     if update:
-        for record in records:
+        earlier = [record.skips.may_skip for record in records]
+        for record in records:  # first, so that an interruption can't hide a mark
             record.skips.may_skip |= scaler.dynamic
-        scaler.update(loss, [record.skips.slots for record in records])
+        if not scaler.update(loss, [record.skips.slots for record in records]):
+            for record, may_skip in zip(records, earlier, strict=True):
+                record.skips.may_skip = may_skip

@@ -88,5 +88,5 @@ def clip(records: Sequence[OptimizerRecord], grads: list[Tensor], max_norm: floa
     for grad in sparse:
         grad.mul_(factor.to(grad.device))
     for master_grads in deferred:
-        master_grads.norms, master_grads.pending_clip = None, factor
+        master_grads.clip(factor)
     return norm

@@ -12,13 +12,14 @@ parser.add_argument("--batch", type=int, default=64)
 parser.add_argument("--pixels", type=int, default=224)
 args = parser.parse_args()
 
-torch.set_default_device("cuda" if torch.cuda.is_available() else "cpu")
-model = resnet()
+device = "cuda" if torch.cuda.is_available() else "cpu"
+model = resnet().to(device)
 optimizer = torch.optim.SGD(model.parameters(), 0.1 * args.batch / 256, momentum=0.9, weight_decay=1e-4)
 model, optimizer = amp.initialize(model, optimizer, opt_level="O2")
 
 while True:
-    images, labels = torch.randn(args.batch, 3, args.pixels, args.pixels), torch.randint(1000, (args.batch,))
+    images = torch.randn(args.batch, 3, args.pixels, args.pixels, device=device)
+    labels = torch.randint(1000, (args.batch,), device=device)
     loss = torch.nn.functional.cross_entropy(model(images), labels)
     optimizer.zero_grad()
     with amp.scale_loss(loss, optimizer) as scaled_loss:

@@ -3,7 +3,7 @@ import torch
 
 from shim.check.compare import Agreement
 from shim.check.probe.follower import Follower
-from shim.check.probe.sketch import WIDTH, sketch
+from shim.check.probe.sketch import WIDTH, extents, sketch, sketches
 from shim.check.trace import Step
 
 
@@ -29,6 +29,22 @@ def test_the_layout_makes_no_difference():
     dense = torch.arange(2400.0).view(2, 3, 20, 20)
     for other in (dense.to(memory_format=torch.channels_last), dense.to_sparse()):
         assert sketch(other).equal(sketch(dense))
+
+
+def test_each_tensor_of_a_list_gets_its_own_row(device):
+    shapes = [(3,), (400_000,), (20, 30), (0,), (400_000,), (600,), (), (400_000,), (3,), (1100, 1000)]
+    tensors = [torch.randn(shape, device=device).relu() for shape in shapes]
+    tensors += [tensors[2].half(), tensors[2].to_sparse(), torch.randn(600, dtype=torch.complex64), tensors[0].cpu()]
+    want = torch.stack([torch.zeros(WIDTH), *(sketch(tensor).cpu() for tensor in tensors)])
+    torch.testing.assert_close(sketches([None, *tensors]), want, rtol=1e-12, atol=1e-12)
+    assert sketches([None, *tensors], stack=False).equal(want)
+
+
+def test_extents_are_the_largest_magnitude_the_norm_and_the_share_of_zeros(device):
+    values = ([3, -4, 0, 0], [], [1, 1, 1, 1], [torch.inf, 0])
+    tensors = [torch.tensor(each, dtype=torch.float16, device=device) for each in values]
+    want = [[4, 5, 0.5], [0, 0, 0], [1, 2, 0], [torch.inf, torch.inf, 0.5], [0, 0, 0]]
+    assert extents([*tensors, None]).tolist() == want
 
 
 def test_a_long_check_stores_few_steps_and_loses_none():

@@ -20,7 +20,7 @@ import shim as amp
 from shim.check.probe import census, seeds
 from shim.check.probe.first_forward import LayerWatcher, Nudge, PerturbationWatcher, before_next_forward
 from shim.check.probe.follower import Follower, weights_of
-from shim.check.probe.sketch import extent, gather
+from shim.check.probe.sketch import extents
 from shim.check.probe.state import StateWatcher
 from shim.check.trace import Orders, Pass, Start, Step
 from shim.core.events import BackwardPass, Listener
@@ -135,15 +135,15 @@ class Recorder(Listener):
         with self._off_the_clock():
             tensors, grads = backward.scaled_grads()
             scale = float(backward.scale)
-            extents = gather((None if grad is None else extent(grad) for grad in grads), 3)
-            extents[:, :2] /= scale
-            done = Pass(backward.loss.sum().item(), scale, extents[:, 1].norm().item(), census.current_line())
+            sizes = extents(grads)
+            sizes[:, :2] /= scale
+            done = Pass(backward.loss.sum().item(), scale, sizes[:, 1].norm().item(), census.current_line())
             by_id = {
-                id(t): row for t, grad, row in zip(tensors, grads, extents.tolist(), strict=True) if grad is not None
+                id(t): row for t, grad, row in zip(tensors, grads, sizes.tolist(), strict=True) if grad is not None
             }
             for record in backward.records:
                 self._followers[record].note_pass(done, by_id)
-                self._overflowed |= record.scalers[0].dynamic and not extents[:, 0].isfinite().all().item()
+                self._overflowed |= record.scalers[0].dynamic and not sizes[:, 0].isfinite().all().item()
         self._idle_passes += 1
         if self._idle_passes >= _MOST_PASSES:
             self._finish()

@@ -7,7 +7,8 @@ the difference of two tensors, however small or sparse it is, and no run has to 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -35,36 +36,60 @@ def elements(tensor: Tensor) -> Tensor:
     return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).reshape(-1)
 
 
-def sketch(tensor: Tensor) -> Tensor:
+def _sketch_rows(rows: Tensor) -> Tensor:
     """In float64, so that a small update survives the subtraction of two sketches of large weights."""
-    flat = elements(tensor)
-    total = flat.new_zeros(WIDTH, dtype=torch.float64)
-    if len(flat) <= WIDTH:
-        total[: len(flat)] = flat
+    total = rows.new_zeros((len(rows), WIDTH), dtype=torch.float64)
+    if rows.shape[1] <= WIDTH:
+        total[:, : rows.shape[1]] = rows
         return total
-    for chunk in flat.split(_CHUNK):
-        signed = torch.nn.functional.pad(chunk * _signs(flat.device)[: len(chunk)], (0, -len(chunk) % WIDTH))
-        total += signed.view(-1, WIDTH).sum(0, dtype=torch.float64)
+    for chunk in rows.split(_CHUNK, 1):
+        length = chunk.shape[1]
+        signed = torch.nn.functional.pad(chunk * _signs(rows.device)[:length], (0, -length % WIDTH))
+        total += signed.view(len(rows), -1, WIDTH).sum(1, dtype=torch.float64)
     return total
 
 
-def gather(rows: Iterable[Tensor | None], width: int) -> Tensor:
-    """Rows from any devices as one matrix on the host, with zeros for None. Waits once for each device."""
-    rows = list(rows)
-    matrix = torch.zeros(len(rows), width, dtype=torch.float64, device="cpu")
-    for device in {row.device for row in rows if row is not None}:
-        found = {place: row for place, row in enumerate(rows) if row is not None and row.device == device}
-        matrix[list(found)] = torch.stack(list(found.values())).to("cpu", torch.float64)
-    return matrix
+def _extent_rows(rows: Tensor) -> Tensor:
+    rows = rows.float()
+    if not rows.shape[1]:
+        return rows.new_zeros((len(rows), 3))
+    zeros = 1 - rows.count_nonzero(1) / rows.shape[1]
+    return torch.stack([rows.abs().amax(1), torch.linalg.vector_norm(rows, dim=1), zeros], 1)
 
 
-def sketches(tensors: Iterable[Tensor | None]) -> Tensor:
-    return gather((None if tensor is None else sketch(tensor) for tensor in tensors), WIDTH)
+def _table(measure: Callable[[Tensor], Tensor], width: int, tensors: Iterable[Tensor | None], stack: bool) -> Tensor:
+    """A row for each tensor, on the host, with zeros for None. Waits once for each device.
+
+    Launching operations costs more than running them, so small tensors that are alike are measured as one stack.
+    """
+    parts = [None if tensor is None else local_part(tensor) for tensor in tensors]
+    alike: dict[tuple[torch.device, torch.dtype, int], dict[int, Tensor]] = defaultdict(dict)
+    for place, part in enumerate(parts):
+        if part is not None:
+            alike[part.device, part.dtype, part.numel()][place] = part
+    places: dict[torch.device, list[int]] = defaultdict(list)
+    measured = defaultdict(list)
+    for (device, _, size), group in alike.items():
+        places[device] += group
+        members, count = list(group.values()), max(1, _CHUNK // max(1, size)) if stack else 1
+        for first in range(0, len(members), count):
+            flat = list(map(elements, members[first : first + count]))
+            measured[device].append(measure(torch.stack(flat) if len(flat) > 1 else flat[0][None]))
+    table = torch.zeros(len(parts), width, dtype=torch.float64, device="cpu")
+    for device, rows in measured.items():
+        table[places[device]] = torch.cat(rows).to("cpu", torch.float64)
+    return table
 
 
-def extent(tensor: Tensor) -> Tensor:
-    """The largest magnitude, the norm and the share of zeros."""
-    flat = elements(tensor).float()
-    if not len(flat):
-        return flat.new_zeros(3)
-    return torch.stack([flat.abs().max(), torch.linalg.vector_norm(flat), 1 - flat.count_nonzero() / len(flat)])
+def sketch(tensor: Tensor) -> Tensor:
+    return _sketch_rows(elements(tensor)[None])[0]
+
+
+def sketches(tensors: Iterable[Tensor | None], stack: bool = True) -> Tensor:
+    """In a stack, the last bit of a sketch may depend on which other tensors are in the list."""
+    return _table(_sketch_rows, WIDTH, tensors, stack)
+
+
+def extents(tensors: Iterable[Tensor | None]) -> Tensor:
+    """Of each, the largest magnitude, the norm and the share of zeros."""
+    return _table(_extent_rows, 3, tensors, stack=True)

@@ -46,7 +46,8 @@ class StateWatcher:
             if found.registered or name in self._copies or self._first_seen[name]() is tensor:
                 chosen[name] = found
                 kept[name] = Kept(found.owner, tensor.numel(), tensor.dtype in HALVES, is_vital)
-        return State(clock, Table(tuple(chosen), sketches(found.tensor for found in chosen.values())), kept)
+        values = sketches((found.tensor for found in chosen.values()), stack=False)  # the list varies between pictures
+        return State(clock, Table(tuple(chosen), values), kept)
 
 
 def _copies_a_weight(tensor: Tensor, weights: Sequence[Tensor]) -> bool:

@@ -89,7 +89,9 @@ class LossScaler:
     def update(self, loss: Tensor | None = None, skip_slots: Sequence[Tensor] = ()) -> bool:
         """End a pass by what `overflow` holds. `loss` is a float32 scalar. Returns whether a skip may be marked."""
         loss = torch.zeros_like(self.scale) if loss is None else loss
-        may_have_marked = kernels.update_scale(self.scale, self.counters, self.overflow, loss, skip_slots, self.settings)
+        may_have_marked = kernels.update_scale(
+            self.scale, self.counters, self.overflow, loss, skip_slots, self.settings
+        )
         self.passes += 1
         self.revision += self.dynamic
         return may_have_marked

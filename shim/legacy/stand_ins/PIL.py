@@ -1,4 +1,4 @@
-"""The sizes of text, as Pillow gave them before it had only bounding boxes."""
+"""What Pillow gave before: the sizes of text, which are now bounding boxes, and images of no bits."""
 
 from __future__ import annotations
 
@@ -19,3 +19,7 @@ def textsize(draw: Any, text: Any, font: Any = None, spacing: int = 4, *args: An
         return sizes[0]
     line_height = getsize(font, "A", *args, **kwargs)[1] + spacing
     return max(width for width, _ in sizes), len(sizes) * line_height - spacing
+
+
+def posterize_to_black(posterize: Any, image: Any, bits: int) -> Any:
+    return posterize(image, 1).point(lambda _: 0) if bits <= 0 else NotImplemented

@@ -62,7 +62,7 @@ def _listen(reader: int, path: str, flags: list[str]) -> None:
         )
         print(
             f"shim: {' and '.join(flags)} had no effect: {cause}. "
-            "Most scripts use Apex only when an option of their own, such as --fp16 or --amp, says so.",
+            "If the script did not stop early, it may use Apex only with an option of its own, such as --fp16.",
             file=sys.stderr,
             flush=True,
         )

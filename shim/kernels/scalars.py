@@ -9,6 +9,7 @@ from torch import Tensor
 
 from shim.kernels import backend, plain
 from shim.kernels.settings import RING_SIZE, Counter, ScaleSettings, Slot
+from shim.torch_private.autocast import without_casts
 
 
 def clear_flag(flag: Tensor) -> None:
@@ -44,10 +45,10 @@ def update_scale(
 
 def _is_uneventful(counters: Tensor, overflow: Tensor, rule: ScaleSettings) -> bool:
     """Whether the host can see that this pass leaves the scale and the ledgers alone, as nearly all do."""
-    if not plain.may_wait(counters.device):
+    if not plain.may_wait(counters.device) or overflow.item():
         return False
-    clean, bottomed, overflowed = torch.cat([counters, overflow.reshape(1)]).tolist()
-    return not overflowed and not bottomed and clean + 1 < rule.window
+    clean, bottomed = counters.tolist()
+    return not bottomed and clean + 1 < rule.window
 
 
 def _update_scale(
@@ -91,8 +92,9 @@ def clip_factor(squared_norms: Sequence[Tensor], max_norm: float) -> tuple[Tenso
     device = squared_norms[0].device
     first, *rest = (part.to(device) for part in squared_norms)
     if not backend.is_native(device):
-        norm = (torch.cat([first, *rest]) if rest else first).sum().sqrt()
-        return norm, (max_norm / (norm + 1e-6)).clamp(max=1.0)
+        with without_casts():
+            norm = (torch.cat([first, *rest]) if rest else first).sum().sqrt()
+            return norm, (max_norm / (norm + 1e-6)).clamp(max=1.0)
     more = torch.cat(rest) if len(rest) > 1 else rest[0] if rest else None
     norm, factor = first.new_empty(()), first.new_empty(())
     backend.extension.clip_factor(first, more, max_norm, norm, factor)

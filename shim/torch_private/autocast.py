@@ -32,6 +32,9 @@ WORKER_ENTRY = (sys.modules["torch.utils.data._utils.worker"], "_worker_loop")
 #: The methods through which a module's call finds the backward hooks to set up.
 MODULE_HOOK_LISTS = ("_get_backward_hooks", "_get_backward_pre_hooks")
 
+#: A block with no casts on any device. It costs far less than `torch.autocast(enabled=False)`.
+without_casts: Callable[[], AbstractContextManager[object]] = torch._C._DisableAutocast
+
 
 def uncompiled(fn: Function) -> Function:
     """Keep `torch.compile` from starting a graph in `fn` or below it. A graph begun above may still trace it.

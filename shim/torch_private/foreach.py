@@ -27,6 +27,11 @@ fused_sgd_: Operation = torch._fused_sgd_
 _TensorGuards: Operation = torch._C._dynamo.guards.TensorGuards
 
 
+def is_unwritten(view: torch.Tensor) -> bool:
+    """Whether the version counter of this `.data`, which has one of its own, is known to be still at zero."""
+    return not view.is_inference() and view._version == 0
+
+
 def matcher(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """A quick test of whether its arguments are as these strided tensors are now, in all but values and addresses.
 

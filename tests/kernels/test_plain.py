@@ -14,6 +14,7 @@ pytestmark = pytest.mark.usefixtures("waits")
 ADAM = AdamSettings(0.1, 0.1, 0.01, 1e-8, 0.01, True)
 CALLS = {
     "unscale": lambda t: kernels.unscale(t.half, None, t.g, t.factor, t.flag, norms=True),
+    "unscale in place": lambda t: kernels.unscale(t.g, None, t.g, t.factor, t.flag),
     "accumulate": lambda t: kernels.unscale(t.half, t.g, t.g, t.factor, t.flag),
     "copy": lambda t: kernels.copy(t.w, t.half),
     "multiply": lambda t: kernels.multiply(t.g, t.factor),
@@ -87,8 +88,26 @@ def test_version_counters_stay(device, name):
             return result
 
     with kernels.use("plain"), AsAnotherThreadSees():
-        CALLS[name](tensors)
+        for _ in range(2):  # the first call decides how later ones write
+            CALLS[name](tensors)
     assert [tensor._version for tensor in everything] == before
+
+
+def test_version_counters_stay_on_a_torch_whose_fused_step_raises_them(device, monkeypatch):
+    monkeypatch.setattr(foreach, "fused_sgd_", lambda weights, *_, **__: torch._foreach_add_(weights, 1))
+    weight, grad = torch.zeros(2, device=device), torch.ones(2, device=device)
+    with kernels.use("plain"):
+        for _ in range(2):
+            kernels.sgd([grad], [weight], None, None, None, SgdSettings(0.1, 0, 0, 0, False, False))
+    assert (weight.tolist(), weight._version) == ([2, 2], 0)
+
+
+def test_an_overflow_that_unscaling_itself_causes_is_flagged(device):
+    tensors = Tensors(device, 1)
+    tensors.g[0].fill_(3e38)
+    with kernels.use("plain"):
+        CALLS["unscale in place"](tensors)
+    assert tensors.flag == 1
 
 
 @pytest.mark.parametrize("name", ["unscale", "copy", "multiply", "norms"])

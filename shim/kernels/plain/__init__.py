@@ -12,6 +12,7 @@ from shim.kernels import backend
 from shim.kernels.plain import multi_tensor, stacked
 from shim.kernels.plain.call import Call
 from shim.kernels.plain.rules import RULES
+from shim.torch_private.autocast import without_casts
 
 __all__ = ["RULES", "Call", "apply", "may_wait"]
 
@@ -31,4 +32,5 @@ def apply(call: Call) -> Tensor | None:
             return None
         call = call._replace(skip=None)
     run = multi_tensor.choose(call)
-    return run() if run else stacked.run(call)
+    with without_casts():  # at O1 their rules would run in Python, and find nothing to do
+        return run() if run else stacked.run(call)

@@ -37,6 +37,22 @@ def _unversioned(column: Column) -> Column:
     return Column(gather(column.tensors, "data"), column.traits)
 
 
+#: Operations that have been seen to leave version counters alone on a type of device.
+_need_no_views: set[tuple[foreach.Operation, str]] = set()
+
+
+def _write(operation: foreach.Operation, column: Column, *args: Any, **kwargs: Any) -> None:
+    """Run a fused operation in place. Today's raise no counter, but torch does not promise that, so the first tells."""
+    key = operation, column.traits.device.type
+    if key in _need_no_views:
+        operation(column.tensors, *args, **kwargs)
+        return
+    views = _unversioned(column).tensors
+    operation(views, *args, **kwargs)
+    if foreach.is_unwritten(views[0]):
+        _need_no_views.add(key)
+
+
 def _scalar(tensor: Any) -> Tensor:
     return tensor.reshape(()) if tensor.dim() else tensor
 
@@ -72,16 +88,21 @@ def _norms(tensors: Tensors, flag: Tensor | None) -> Tensor:
     return norms
 
 
-def _flag_non_finite(tensors: Tensors, flag: Tensor) -> None:
-    """Quicker than `_norms`, which makes a tensor for each one. These must be float32, and ours to write to."""
+def _flag_non_finite(column: Column, flag: Tensor, factor: Tensor | None = None) -> None:
+    """After multiplying by any `factor`. Quicker than `_norms`. The tensors must be float32, and ours to write to."""
     found = flag.new_zeros((), dtype=torch.float32)
-    foreach.check_and_multiply_(tensors, found, torch.ones_like(found))
+    if factor is not None:  # this checks only what it reads, and the product may overflow
+        _write(foreach.check_and_multiply_, column, found, factor)
+    _write(foreach.check_and_multiply_, column, found, torch.ones_like(found))
     flag.logical_or_(found)
 
 
 def _unscale(call: Call, grads: Column, _: Column | None, outs: Column) -> Tensor | None:
     assert call.flag is not None
     earlier, inverse = call.columns[1], _scalar(call.factor).reciprocal()
+    if grads is outs and earlier is None and outs.traits.is_float32 and not call.sums:
+        _flag_non_finite(outs, call.flag, inverse)
+        return None
     is_in_place, outs = grads is outs, _unversioned(outs)
     if earlier is None and outs.traits.is_float32:
         fresh = outs
@@ -92,7 +113,7 @@ def _unscale(call: Call, grads: Column, _: Column | None, outs: Column) -> Tenso
         fresh = _times(grads, inverse)
     checked_by_norms = call.sums and earlier is None
     if not checked_by_norms:
-        _flag_non_finite(fresh.tensors, call.flag)
+        _flag_non_finite(fresh, call.flag)
     if pairs := [pair for pair in zip(fresh.tensors, earlier or (), strict=False) if pair[1] is not None]:
         foreach.add_(*zip(*pairs, strict=True))
     if fresh is not outs:
@@ -146,8 +167,8 @@ def _adam(
         numbers = foreach.add(steps.tensors, s.step) if s.step else steps.tensors
     update = foreach.fused_adamw_ if s.decoupled else foreach.fused_adam_
     options = dict(lr=s.lr, beta1=1 - s.fade1, beta2=1 - s.fade2, weight_decay=s.decay, eps=s.eps, amsgrad=False)
-    lists = _unversioned(weights).tensors, _fusable_grads(call, grads, weights), means.tensors, squares.tensors
-    update(*lists, [], numbers, maximize=False, **options)
+    lists = _fusable_grads(call, grads, weights), means.tensors, squares.tensors
+    _write(update, weights, *lists, [], numbers, maximize=False, **options)
     if copies:
         _copy_all(weights, _unversioned(copies))
 
@@ -155,8 +176,8 @@ def _adam(
 def _sgd(call: Call, grads: Column, weights: Column, momenta: Column | None, copies: Column | None, _: None) -> None:
     s = SgdSettings(*map(float, call.settings))  # type: ignore[arg-type]
     options = dict(lr=s.lr, momentum=s.momentum, dampening=s.dampening, weight_decay=s.decay, nesterov=bool(s.nesterov))
-    lists = _unversioned(weights).tensors, _fusable_grads(call, grads, weights), momenta.tensors if momenta else []
-    foreach.fused_sgd_(*lists, is_first_step=False, maximize=False, **options)
+    lists = _fusable_grads(call, grads, weights), momenta.tensors if momenta else []
+    _write(foreach.fused_sgd_, weights, *lists, is_first_step=False, maximize=False, **options)
     if copies:
         _copy_all(weights, _unversioned(copies))
 

@@ -83,15 +83,23 @@ def _labelled(label: str, text: str) -> Iterator[str]:
     yield from (f"{'':10}{line}" for line in rest)
 
 
+def _explanation(fault: Fault, explained: set[str]) -> Iterator[str]:
+    explained.add(fault.cause)
+    details = {"Where:": listing(fault.names), "Cause:": fault.cause, "See:": fault.line, "Remedy:": fault.remedy}
+    for label, text in details.items():
+        yield from _labelled(label, text) if text else ()
+
+
 def _faults(level: LevelReport, explained: set[str]) -> Iterator[str]:
     first, *later = level.faults
     yield from _labelled(level.name.split()[0], f"{' '.join(level.name.split()[1:])} {place(first)}".strip())
-    if first.cause not in explained:
-        explained.add(first.cause)
-        details = {"Where:": listing(first.names), "Cause:": first.cause, "See:": first.line, "Remedy:": first.remedy}
-        for label, text in details.items():
-            yield from _labelled(label, text) if text else ()
-        for fault in later[:3]:
+    if is_new := first.cause not in explained:
+        yield from _explanation(first, explained)
+    for fault in later:
+        if fault.kind == "overflow" and fault.cause not in explained:  # the first fault's remedy won't cure it
+            yield from _labelled("Also:", place(fault))
+            yield from _explanation(fault, explained)
+        elif is_new:
             yield from _labelled("Also:", f"{place(fault)} {listing(fault.names, 2)}")
 
 

@@ -49,6 +49,7 @@ class Error(NamedTuple):
 
 class Change(enum.Enum):
     VALUE = enum.auto()  #: outside `step`
+    NOT_FINITE = enum.auto()  #: the same, where it leaves a value that is not finite
     IN_BLOCK = enum.auto()  #: of the gradient, inside `scale_loss`, and not by a backward pass
     AFTER_BLOCK = enum.auto()  #: the same, between the block and `step`
     PLAIN_BACKWARD = enum.auto()  #: a backward pass outside `scale_loss`

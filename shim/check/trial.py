@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 
 import torch
 
@@ -15,18 +16,32 @@ from shim.check.soundness import CannotCheck
 from shim.check.symptoms import Kind, Symptom
 from shim.check.trace import Touch
 
-_MOST_FAULTS = 3  # of a level. Each may cost a run.
+_MOST_FAULTS = 3  # of a level, beside an overflow. Each may cost a run.
+
+
+def _is_sound_until_overflow(symptom: Symptom) -> bool:
+    """An overflow that began with a finite loss. Any loop must survive that, whatever else is wrong with it."""
+    if symptom.kind is not Kind.OVERFLOW or symptom.step is None:
+        return False
+    return all(math.isfinite(each.loss) for each in symptom.step.passes[:1])
 
 
 def _own_faults(found: list[tuple[Symptom, Comparison]]) -> list[tuple[Symptom, Comparison]]:
     """The earliest of each kind, without what merely follows once training has gone another way."""
     kept: dict[tuple[Kind, str], tuple[Symptom, Comparison]] = {}
-    for symptom, comparison in sorted(found, key=lambda pair: (pair[0].clock, pair[0].kind)):
-        has_departed = any(kind is not Kind.STATE for kind, _ in kept)
+    found = sorted(found, key=lambda pair: (pair[0].clock, pair[0].kind))
+    for symptom, comparison in found:
+        # An injected overflow comes after the compared steps, or in a run of its own, so nothing follows from it.
+        has_departed = any(
+            each.kind is not Kind.STATE and not (each.step and each.step.late) for each, _ in kept.values()
+        )
         is_stalled = symptom.kind is Kind.STATE and symptom.is_half and symptom.ratio < 1
         if not has_departed or is_stalled or symptom.kind in (Kind.EDIT, Kind.FROZEN):
             kept.setdefault((symptom.kind, symptom.owner), (symptom, comparison))
-    return list(kept.values())[:_MOST_FAULTS]
+    faults = list(kept.values())[:_MOST_FAULTS]
+    if all(symptom.kind is not Kind.OVERFLOW for symptom, _ in faults):
+        faults += [pair for pair in found if _is_sound_until_overflow(pair[0])][:1]
+    return faults
 
 
 class Trial:

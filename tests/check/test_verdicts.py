@@ -86,6 +86,44 @@ def test_a_fault_is_found_in_its_place_and_a_safe_level_is_offered(name, checked
     assert report.fastest_safe_command == "python -m shim run --opt-level O1 train.py"
 
 
+LOOK_ASIDE = """
+centre = model.stem.weight.detach().clone()
+(direction,) = amp.grad(loss, [model.stem.weight], optimizer)
+model.stem.weight.data.add_(0.1 * DIRECTION)  # here
+model(x)
+model.stem.weight.data.copy_(centre)
+with amp.scale_loss(F.mse_loss(model(x), y), optimizer) as scaled_loss:
+    scaled_loss.backward()
+"""
+EARLY_CLIP = "nn.utils.clip_grad_norm_(model.parameters(), 1.0)"
+
+
+def test_an_overflow_that_is_not_survived_has_its_line_and_remedy_beside_an_earlier_fault(checked):
+    """The weight is restored, so only the running statistics stay spoilt, and the forward pass changes those."""
+    report = checked(levels="O1", backward=LOOK_ASIDE.replace("DIRECTION", "direction"), in_block=EARLY_CLIP)
+    (level,) = report.levels
+    assert level.injected_overflow == "not survived"
+    assert [fault.kind for fault in level.faults] == ["gradient", "overflow"], str(report)
+    overflow = level.faults[1]
+    assert overflow.line.endswith("# here") and "nan_to_num(1, 1, 1)" in overflow.remedy, str(report)
+    shown = " ".join(str(report).split())
+    assert " ".join(overflow.line.split()) in shown and overflow.remedy in shown
+
+    cured = checked(levels="O1", backward=LOOK_ASIDE.replace("DIRECTION", "direction.nan_to_num(1, 1, 1)"))
+    assert cured.safe and cured.levels[0].injected_overflow == "survived", str(cured)
+
+
+def test_the_early_overflow_of_a_short_script_hides_no_later_fault(checked):
+    report = checked(
+        levels="O1",
+        steps=8,
+        loop="range(6)",
+        in_block=f"if step > 2: {EARLY_CLIP}",
+        after_step="model.body.weight.data -= 0.01 * model.body.weight.grad",
+    )
+    assert {"gradient", "overflow"} <= {fault.kind for fault in report.levels[0].faults}, str(report)
+
+
 def test_skipped_steps_are_counted_and_raise_no_alarm(checked, tmp_path):
     report = checked(loss="100 * F.mse_loss(model(x), y)", optimizer="SGD(model.parameters(), 1e-4)", after_step=SAVE)
     assert report.safe, str(report)

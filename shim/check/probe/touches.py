@@ -48,6 +48,8 @@ class _Suspect:
         tensor = self.tensor()
         value, grad = _sample(tensor), _sample(None if tensor is None else tensor.grad)
         found = [Change.VALUE] * _differ(value, self.value)
+        if found and tensor is not None and not elements(tensor).isfinite().all():
+            found.append(Change.NOT_FINITE)
         if self._had_backward:
             found += [Change.PLAIN_BACKWARD] * (self.phase is not Change.IN_BLOCK)
         elif self.phase and _differ(grad, self.grad):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -254,34 +253,18 @@ def _of_update(evidence: Evidence) -> Cause:
     )
 
 
-def _spoiling(evidence: Evidence) -> Line | None:
-    """A weight is watched too: one that is spoilt and then restored shows only in the buffers of a forward pass."""
-    symptom = evidence.symptom
-    largest = max(evidence.comparison.level.steps, key=lambda step: int(step.sizes.sum()))
-    names = list(dict.fromkeys([*symptom.names[:1], *largest.names[:1], *symptom.names]))
-    wider = evidence._replace(symptom=replace(symptom, names=names))
-    return wider.touching(Change.NOT_FINITE) or wider.touching(Change.VALUE)
-
-
 def _of_overflow(evidence: Evidence) -> Cause:
-    if evidence.symptom.ratio == 0:
+    if evidence.symptom.ratio != 0:
         return Cause(
-            "The gradients are not finite at any scale: an operation fails in half, or old gradients are never"
-            " cleared.",
-            "shim run --diagnose names the operation. Keep it in float32, and zero the gradients before each step.",
-        )
-    if any(math.isfinite(step.perturbation) for step in evidence.comparison.reference.steps):
-        return Cause(
-            "Between two passes the script moves the weights along a gradient that overflowed, as a finite difference"
-            " may. Only the optimizer's own step is skipped.",
-            "Use gradient.nan_to_num(1, 1, 1) for each gradient that moves the weights, or leave the move out when the"
-            " gradient is not finite.",
-            _spoiling(evidence),
+            "The script uses the gradients of a pass that overflowed. Only the optimizer's own step is skipped.",
+            "Leave that out when the gradient is not finite, or after step when"
+            " amp.status(optimizer).last_step_skipped. For a move that is undone again, as in a finite difference,"
+            " gradient.nan_to_num(1, 1, 1) will do.",
+            evidence.touching(Change.NOT_FINITE) or evidence.touching(Change.VALUE),
         )
     return Cause(
-        "The script uses the gradients of a pass that overflowed. Only the optimizer's own step is skipped.",
-        "Leave that out when amp.status(optimizer).last_step_skipped, or when the gradient is not finite.",
-        _spoiling(evidence),
+        "The gradients are not finite at any scale: an operation fails in half, or old gradients are never cleared.",
+        "shim run --diagnose names the operation. Keep it in float32, and zero the gradients before each step.",
     )
 
 

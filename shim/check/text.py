@@ -42,6 +42,12 @@ def _rows(level: LevelReport) -> Iterator[tuple[str, Figures]]:
         steps = f"step {first}" if first == last else f"steps {first}-{last}"
         yield f"{optimizer.name}: gradients, {steps}", optimizer.gradient
         yield from ((f"  worst: {weight.name}", weight.gradient) for weight in optimizer.weights[:_WORST])
+        yield from (
+            (f"{optimizer.name}: gradients, step {each.step}", each.gradient)
+            for fault in level.faults
+            for each in optimizer.history[optimizer.first_steps :]
+            if (fault.kind, fault.optimizer, fault.step) == ("gradient", optimizer.name, each.step)
+        )
         yield f"{optimizer.name}: updates, {steps}", optimizer.update
         with_signal = [weight for weight in optimizer.weights if weight.has_signal]
         for weight in sorted(with_signal, key=lambda weight: weight.update.cosine)[:1]:
@@ -62,7 +68,8 @@ def _scaling(optimizer: OptimizerReport) -> Iterator[str]:
     scale = f", loss scale {optimizer.scales[-1][1]:g}" if optimizer.scales else ""
     tightest = min(optimizer.weights, key=lambda weight: weight.headroom)
     emptiest = max(optimizer.weights, key=lambda weight: weight.underflow * weight.has_signal)
-    underflow = f"{emptiest.underflow:.1%} ({emptiest.name})" if emptiest.underflow * emptiest.has_signal else "none"
+    share = round(emptiest.underflow * emptiest.has_signal, 3)
+    underflow = f"{share:.1%} ({emptiest.name})" if share else "none"
     yield f"  {optimizer.name}: skipped {optimizer.skipped} of {optimizer.steps} steps{scale}"
     yield f"    least headroom {tightest.headroom:.1f} bits ({tightest.name}), most underflow {underflow}"
     yield from (f"    {label}: {listing(names)}" for label, names in misbehaving(optimizer))
@@ -97,7 +104,7 @@ def _faults(level: LevelReport, explained: set[str]) -> Iterator[str]:
         yield from _explanation(first, explained)
     for fault in later:
         if fault.kind == "overflow" and fault.cause not in explained:  # the first fault's remedy won't cure it
-            yield from _labelled("Also:", place(fault))
+            yield from ("", *_labelled("Also:", place(fault)))
             yield from _explanation(fault, explained)
         elif is_new:
             yield from _labelled("Also:", f"{place(fault)} {listing(fault.names, 2)}")

@@ -93,7 +93,7 @@ class Step:
     update: Tensor
     largest: Tensor  #: each weight's largest gradient in any pass, unscaled
     largest_scaled: Tensor
-    zeros: Tensor  #: the share of each gradient that the last pass left at zero
+    zeros: Tensor  #: the share of each gradient that its first pass left at zero
     passes: list[Pass]
     scales: list[float]  #: by loss id, afterwards
     skipped: bool

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 
 import torch
 
@@ -14,33 +13,31 @@ from shim.check.report import Fault, LevelReport
 from shim.check.runner import FLOAT32, Runner, Variant
 from shim.check.soundness import CannotCheck
 from shim.check.symptoms import Kind, Symptom
-from shim.check.trace import Touch
+from shim.check.trace import Change, Touch
 
 _MOST_FAULTS = 3  # of a level, beside an overflow. Each may cost a run.
+_WATCHED_WEIGHTS = 8  # the first ones, where embeddings are. Each is looked at after every line.
 
 
-def _is_sound_until_overflow(symptom: Symptom) -> bool:
-    """An overflow that began with a finite loss. Any loop must survive that, whatever else is wrong with it."""
-    if symptom.kind is not Kind.OVERFLOW or symptom.step is None:
-        return False
-    return all(math.isfinite(each.loss) for each in symptom.step.passes[:1])
+def _is_injected(symptom: Symptom) -> bool:
+    return symptom.kind is Kind.OVERFLOW and symptom.step is not None and symptom.step.late
 
 
 def _own_faults(found: list[tuple[Symptom, Comparison]]) -> list[tuple[Symptom, Comparison]]:
-    """The earliest of each kind, without what merely follows once training has gone another way."""
+    """The earliest of each kind, without what merely follows once training has gone another way.
+
+    An injected overflow comes last: it follows from no other fault, and none follows from it.
+    """
     kept: dict[tuple[Kind, str], tuple[Symptom, Comparison]] = {}
-    found = sorted(found, key=lambda pair: (pair[0].clock, pair[0].kind))
-    for symptom, comparison in found:
-        # An injected overflow comes after the compared steps, or in a run of its own, so nothing follows from it.
-        has_departed = any(
-            each.kind is not Kind.STATE and not (each.step and each.step.late) for each, _ in kept.values()
-        )
+    natural = [pair for pair in found if not _is_injected(pair[0])]
+    for symptom, comparison in sorted(natural, key=lambda pair: (pair[0].clock, pair[0].kind)):
+        has_departed = any(kind is not Kind.STATE for kind, _ in kept)
         is_stalled = symptom.kind is Kind.STATE and symptom.is_half and symptom.ratio < 1
         if not has_departed or is_stalled or symptom.kind in (Kind.EDIT, Kind.FROZEN):
             kept.setdefault((symptom.kind, symptom.owner), (symptom, comparison))
     faults = list(kept.values())[:_MOST_FAULTS]
     if all(symptom.kind is not Kind.OVERFLOW for symptom, _ in faults):
-        faults += [pair for pair in found if _is_sound_until_overflow(pair[0])][:1]
+        faults += [pair for pair in found if _is_injected(pair[0])][:1]
     return faults
 
 
@@ -90,8 +87,8 @@ class Trial:
         return comparisons, found
 
     def _drill(self, run: Run, scales: list[float]) -> Run:
-        """A short script is over before the injected overflow, so it gets one after its first step."""
-        if overflows.was_drilled(run):
+        """A run that was over or spoilt before the injected overflow is repeated, with one after its first step."""
+        if overflows.was_drilled(run) and all(map(_is_injected, overflows.symptoms(run))):
             return run
         return self._run(f"{self.level} with an early overflow", steps=1, first_scales=scales)
 
@@ -103,10 +100,13 @@ class Trial:
         if symptom.kind in (Kind.STATE, Kind.EDIT):
             run = self.runner.watched(FLOAT32, names, steps, unscaled=True)
         elif symptom.kind is Kind.OVERFLOW:
-            run = self.runner.watched(self.variant, names, 1, inject=True, first_scales=scales)
+            # A weight that is spoilt and then restored shows only in the buffers of a forward pass.
+            weights = max((step.names for step in self.natural.trainers[0].steps), key=len)[:_WATCHED_WEIGHTS]
+            run = self.runner.watched(self.variant, (*names, *weights), 1, inject=True, first_scales=scales)
         else:
             run = self.runner.watched(self.variant, names, steps, first_scales=scales)
-        return [touch for trace in run.traces for touch in trace.touches]
+        touches = (touch for trace in run.traces for touch in trace.touches)
+        return [touch for touch in touches if touch.name in names or touch.change is Change.NOT_FINITE]
 
     def _crash(self, run: Run, when: str) -> Fault:
         return Fault(

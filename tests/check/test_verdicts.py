@@ -87,11 +87,11 @@ def test_a_fault_is_found_in_its_place_and_a_safe_level_is_offered(name, checked
 
 
 LOOK_ASIDE = """
-centre = model.stem.weight.detach().clone()
-(direction,) = amp.grad(loss, [model.stem.weight], optimizer)
-model.stem.weight.data.add_(0.1 * DIRECTION)  # here
+centre = model.body.weight.detach().clone()
+(direction,) = amp.grad(loss, [model.body.weight], optimizer)
+model.body.weight.data.add_(0.1 * DIRECTION)  # here
 model(x)
-model.stem.weight.data.copy_(centre)
+model.body.weight.data.copy_(centre)
 with amp.scale_loss(F.mse_loss(model(x), y), optimizer) as scaled_loss:
     scaled_loss.backward()
 """
@@ -100,7 +100,8 @@ EARLY_CLIP = "nn.utils.clip_grad_norm_(model.parameters(), 1.0)"
 
 def test_an_overflow_that_is_not_survived_has_its_line_and_remedy_beside_an_earlier_fault(checked):
     """The weight is restored, so only the running statistics stay spoilt, and the forward pass changes those."""
-    report = checked(levels="O1", backward=LOOK_ASIDE.replace("DIRECTION", "direction"), in_block=EARLY_CLIP)
+    script = dict(levels="O1", before_initialize="model.head = nn.Sequential(nn.BatchNorm1d(32), model.head)")
+    report = checked(**script, backward=LOOK_ASIDE.replace("DIRECTION", "direction"), in_block=EARLY_CLIP)
     (level,) = report.levels
     assert level.injected_overflow == "not survived"
     assert [fault.kind for fault in level.faults] == ["gradient", "overflow"], str(report)
@@ -109,8 +110,47 @@ def test_an_overflow_that_is_not_survived_has_its_line_and_remedy_beside_an_earl
     shown = " ".join(str(report).split())
     assert " ".join(overflow.line.split()) in shown and overflow.remedy in shown
 
-    cured = checked(levels="O1", backward=LOOK_ASIDE.replace("DIRECTION", "direction.nan_to_num(1, 1, 1)"))
+    cured = checked(**script, backward=LOOK_ASIDE.replace("DIRECTION", "direction.nan_to_num(1, 1, 1)"))
     assert cured.safe and cured.levels[0].injected_overflow == "survived", str(cured)
+
+
+def test_an_overflow_that_follows_from_another_fault_is_no_second_fault(checked):
+    report = checked(
+        steps=20,
+        before_initialize="""
+            model = nn.Sequential(nn.Linear(16, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, 4))
+            optimizer = torch.optim.SGD(model.parameters(), 3)
+        """,
+        options='opt_level="O2", max_loss_scale=128',
+        loss="F.mse_loss(model(x[:32]), 10 * x[:32, :4])",
+        before_step="nn.utils.clip_grad_norm_(model.parameters(), 0.5)",
+    )
+    level = report.levels[0]
+    assert level.optimizers[0].skipped
+    assert ([fault.kind for fault in level.faults], level.injected_overflow) == (["gradient"], "survived"), str(report)
+
+
+def test_the_table_has_the_step_of_a_late_fault(checked):
+    report = checked(levels="O1", steps=6, in_block=f"if step > 3: {EARLY_CLIP}")
+    assert "SGD: gradients, step 5 " in str(report)
+
+
+def test_rows_that_only_another_pass_reaches_are_no_underflow(checked):
+    report = checked(
+        levels="O5",
+        before_initialize="""
+            model.words = nn.Embedding(100, 4)
+            optimizer.add_param_group({"params": model.words.weight})
+        """,
+        backward="""
+            for words in torch.randint(100, (2, 64)):
+                with amp.scale_loss(F.mse_loss(model(x), y + model.words(words)), optimizer) as scaled_loss:
+                    scaled_loss.backward()
+        """,
+    )
+    assert {weight.name: weight.underflow for weight in report.levels[0].optimizers[0].weights}[
+        "model.words.weight"
+    ] == 0
 
 
 def test_the_early_overflow_of_a_short_script_hides_no_later_fault(checked):

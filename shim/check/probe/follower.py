@@ -62,7 +62,7 @@ class Follower:
             largest = largest if math.isfinite(largest) else math.inf
             self._largest[key] = max(self._largest.get(key, 0.0), largest)
             self._largest_scaled[key] = max(self._largest_scaled.get(key, 0.0), largest * done.scale)
-            self._zeros[key] = zeros
+            self._zeros.setdefault(key, zeros)  # later passes of an unscaled run see the sum so far
 
     def begin_step(self, record: Any) -> None:
         self.in_step = True

@@ -53,7 +53,8 @@ def _extent_rows(rows: Tensor) -> Tensor:
     rows = rows.float()
     if not rows.shape[1]:
         return rows.new_zeros((len(rows), 3))
-    zeros = 1 - rows.count_nonzero(1) / rows.shape[1]
+    nonzero = rows.count_nonzero(1) if len(rows) > 1 else rows.count_nonzero()[None]  # which copies nothing
+    zeros = 1 - nonzero / rows.shape[1]
     return torch.stack([rows.abs().amax(1), torch.linalg.vector_norm(rows, dim=1), zeros], 1)
 
 

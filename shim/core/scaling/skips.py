@@ -24,7 +24,7 @@ class SkipState:
     def __init__(self, device: torch.device) -> None:
         self.slots = torch.zeros(LEDGER_SIZE, dtype=torch.int32, device=device)  #: indexed by `Slot`
         self.skip_flag: Tensor = self.slots[Slot.PENDING : Slot.PENDING + 1]
-        self.may_skip = False  #: a dynamic pass has ended since the last step, so the flag may be set
+        self.may_skip = False  #: a dynamic pass since the last step was not seen to be clean
         self.must_recheck = False  #: the flag was cleared, and the gradients that set it may still be there
         self.known = [0] * LEDGER_SIZE  #: the slots when the host last saw them
         self._unseen_steps = 0

@@ -13,9 +13,13 @@ from shim.kernels.nvrtc import Binary
 _CHECKSUM_SIZE = hashlib.sha256().digest_size
 
 
+def general_folder() -> Path:
+    """Where programs keep their caches."""
+    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"))
+
+
 def folder() -> Path:
-    general = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(os.path.expanduser(os.environ.get("SHIM_CACHE_DIR") or os.path.join(general, "shim")))
+    return Path(os.path.expanduser(os.environ.get("SHIM_CACHE_DIR") or general_folder() / "shim"))
 
 
 def entry_for(*inputs: object) -> Path:

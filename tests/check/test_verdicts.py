@@ -299,6 +299,20 @@ def test_a_script_does_not_resume_from_the_checks_own_runs_and_no_file_is_lost(c
     assert [path.read_text() for path in kept.glob("*/backup.pt")] == ["the user's best.pt"]
 
 
+@pytest.mark.parametrize("variable", ["SHIM_CACHE_DIR", "XDG_CACHE_HOME", "TRITON_CACHE_DIR"])
+def test_a_kernel_that_a_run_compiled_is_no_checkpoint(checked, tmp_path, monkeypatch, variable):
+    """On a GPU, some kernels are first needed after training has begun."""
+    monkeypatch.setenv(variable, str(tmp_path / "cache"))
+    kernel = tmp_path / "cache" / "late.kernel"
+    kernel.parent.mkdir()
+    report = checked(
+        definitions=f"import pathlib; kernel = pathlib.Path({str(kernel)!r})",
+        after_step="kernel.read_bytes() if kernel.exists() else kernel.write_bytes(b'code')",
+    )
+    assert report.safe and "resumes from" not in str(report), str(report)
+    assert kernel.exists() and not list(tmp_path.glob("shim-check-moved-*"))
+
+
 def test_each_run_can_have_its_own_folder(checked, tmp_path):
     report = checked(levels="O4", words=["cpu", "out-{run}"], definitions="open(sys.argv[2], 'x').close()")
     assert sorted(path.name for path in tmp_path.glob("out-*")) == ["out-1", "out-2", "out-3"]

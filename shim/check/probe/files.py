@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import sys
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,18 @@ from typing import Any
 import torch
 
 from shim.check.trace import Orders
+from shim.kernels import cache
+
+_CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "TORCH_HOME", "HF_HOME")
+
+
+def _caches() -> list[str]:
+    """How the paths of compiled kernels and downloads begin. Runs share those, and none is a checkpoint."""
+    named = filter(None, map(os.environ.get, _CACHE_VARIABLES))
+    usual = cache.folder(), cache.general_folder(), os.path.expanduser("~/.triton")
+    folders = [os.path.abspath(str(folder)) for folder in (*usual, *named)]
+    apart = [os.path.join(folder, "") for folder in folders if not Path.cwd().is_relative_to(folder)]
+    return [*apart, os.path.join(tempfile.gettempdir(), "torchinductor_")]
 
 
 class FileWatcher:
@@ -20,7 +33,7 @@ class FileWatcher:
 
     def __init__(self, orders: Orders, is_training: Callable[[], bool], note: Callable[[str, object], None]) -> None:
         self._orders, self._is_training, self._note = orders, is_training, note
-        self._ignored = (os.path.dirname(orders.folder), "/proc/", "/sys/", "/dev/")
+        self._ignored = (os.path.dirname(orders.folder), "/proc/", "/sys/", "/dev/", *_caches())
         self._made: set[Path] = set()
         self._run_began = os.path.getmtime(os.path.join(orders.folder, "began"))
 

@@ -55,6 +55,7 @@ class Contest:
         self.best = best or Choice(Way(), program.on_device, eager_seconds, eager_seconds)
         self.refusals: list[str] = []
         self.is_conclusive = True  #: False after a failure that may not come again, such as a lack of memory
+        self.was_disturbed = False  #: other work shared the GPU, so a slower way may have looked best
 
     def try_direct(self) -> None:
         """The ways that need no compiler, and are ready in seconds."""
@@ -108,6 +109,7 @@ class Contest:
     def _seconds(self, way: Way, function: Function) -> float:
         trial = self._fused_trial if way.fused_attention else self.trial
         seconds = (trial.captured_seconds if way.captured else trial.uncaptured_seconds)(function)
+        self.was_disturbed |= self.program.gpu.is_busy()
         self.report.detail(f"{way}: {seconds * 1e3:.2f} ms, eager: {self.best.eager_seconds * 1e3:.2f} ms")
         return seconds
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import statistics
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterator
@@ -20,6 +21,7 @@ Replay = Callable[[], None]
 
 #: Held while capturing or measuring: CUDA's generator takes part in one capture at a time.
 exclusive = threading.RLock()
+_LONGEST_IDLE_LAUNCH = 2e-4  # seconds
 
 
 class Gpu:
@@ -86,6 +88,11 @@ class Gpu:
         work()
         torch.cuda.synchronize(self.device)
         return time.perf_counter() - start
+
+    def is_busy(self) -> bool:
+        """Whether other work holds the device, so that even the smallest kernel has to wait for its turn."""
+        scratch = torch.empty(1, device=self.device)
+        return statistics.median(self.seconds(scratch.zero_) for _ in range(9)) > _LONGEST_IDLE_LAUNCH
 
     def release_unused_memory(self) -> None:
         torch.cuda.empty_cache()

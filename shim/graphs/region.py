@@ -58,6 +58,7 @@ class Region:
         self._plans: dict[Hashable, Plan] = {}
         self._sightings: Counter[Hashable] = Counter()
         self._calls = self._surprises = 0
+        self._is_conclusive = True  # no contest so far is likely to end otherwise in the next run
         self._capturing = Budget()
         self._traits: Traits
         self._usage: Usage
@@ -180,9 +181,12 @@ class Region:
         self.is_settled = not limit or self.choice is not None
         self.choice = contest.best
         self.refusals += contest.refusals
+        self._is_conclusive &= contest.is_conclusive and not contest.was_disturbed
+        if contest.was_disturbed and known is None:
+            report.was_disturbed()
         if self.is_settled:
             self.shared.has_news = True
-            if contest.is_conclusive and is_usual and known is None:
+            if self._is_conclusive and is_usual and known is None:
                 remembered.remember(fingerprint, self.choice.way)
             if self.choice.way == Way():
                 self.give_up(next(iter(self.refusals), "nothing that was tried is faster"))

@@ -6,14 +6,12 @@ eagerly, from the same inputs and random numbers. The region hears of it, so tha
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from shim.core import events
 from shim.graphs import attention, gpu
 from shim.graphs.capture import Capture, Uncaptured, Usage, gradients, own_casts
 from shim.graphs.trial import Traits
@@ -28,21 +26,6 @@ class Owner(Protocol):
     def expect(self, usage: Usage) -> None: ...
 
     def give_up(self, reason: str) -> None: ...
-
-
-class _BackwardThread(events.Listener, threading.local):
-    """Keeps the backward pass of a replay on the script's thread. Waking autograd's own takes as long as the replay."""
-
-    has_replay = False
-
-    def pass_began(self, backward: events.BackwardPass) -> None:
-        if self.has_replay:
-            backward.cleanup.enter_context(torch.autograd.set_multithreading_enabled(False))
-        self.has_replay = False
-
-
-_backward_thread = _BackwardThread()
-events.add(_backward_thread)
 
 
 class Pass:
@@ -64,7 +47,6 @@ class Pass:
     def forward(self) -> Sequence[Tensor]:
         """Call it once the arena is held."""
         args, traits = self.args, self.traits
-        _backward_thread.has_replay = bool(traits.differentiable)
         try:
             outputs = private.apply(_Replay, self, *map(args.__getitem__, self._program.trained))
         finally:

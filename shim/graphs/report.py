@@ -52,9 +52,16 @@ class Report:
         _log.debug("%s: %s", self.name, text, exc_info=sys.exc_info()[0] is not None)
 
     def runs_eagerly(self, reason: str, subject: str = "") -> None:
-        if reason not in self._said:
-            self._said.add(reason)
-            say(f"{subject}{self.name} runs eagerly, because {reason}.")
+        self._say_once(reason, f"{subject}{self.name} runs eagerly, because {reason}.")
+
+    def was_disturbed(self) -> None:
+        text = f"{self.name} was timed on a busy GPU, so a slower way may win. The next run chooses afresh."
+        self._say_once(text, text)
+
+    def _say_once(self, topic: str, text: str) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            say(text)
 
     def chose(self, ways: str, seconds: float, eager_seconds: float, spent: float, remarks: list[str]) -> None:
         calls = spent / (eager_seconds - seconds)

@@ -1,4 +1,4 @@
-"""Tensor internals: version counters and a multi-tensor operation."""
+"""Internals of tensors and devices: version counters, views, streams and contexts."""
 
 from __future__ import annotations
 
@@ -11,6 +11,11 @@ VERSION = "_version"  #: the attribute that counts a tensor's in-place changes
 def current_stream(index: int) -> int:
     """`torch.cuda.current_stream(index).cuda_stream`, without making a Stream object."""
     return torch._C._cuda_getCurrentRawStream(index)
+
+
+def gpus_in_use() -> int:
+    """On how many CUDA devices this process has a context. Asking makes none."""
+    return sum(map(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count())))
 
 
 def zero_all(tensors: list[Tensor]) -> None:

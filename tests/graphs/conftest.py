@@ -23,7 +23,7 @@ def engine(device, monkeypatch, tmp_path):
         found.clock *= found.pace
         return found.clock
 
-    found.seconds = seconds
+    found.seconds, found.is_busy = seconds, lambda: False
     for name in ("__init__", "forward", "backward"):
         monkeypatch.setattr(capture.Capture, name, counted(getattr(capture.Capture, name), name, found.counts))
     yield found

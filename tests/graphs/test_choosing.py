@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import pickle
+import subprocess
+import sys
 import time
 
 import pytest
@@ -10,7 +12,7 @@ import torch
 from torch import nn
 
 import shim as amp
-from shim.graphs import budget, capture, model, rewrites
+from shim.graphs import budget, capture, gpu, model, rewrites
 from shim.torch_private import compiler
 from tests.graphs import test_learning as scripts
 from tests.graphs.runs import Net, Run, compare, size
@@ -95,6 +97,38 @@ def test_a_loss_is_remembered_too(device, engine, compiles, capsys, tmp_path):
     choice.write_text("[cut sh")
     compare(plain, device)
     assert len(compiles) == 2
+
+
+@pytest.mark.parametrize("busy_at", ["the first way", "Inductor"])
+def test_a_choice_made_on_a_busy_gpu_is_not_remembered(busy_at, device, engine, compiles, capsys, tmp_path):
+    engine.is_busy = lambda: bool(compiles) == (busy_at == "Inductor")
+    compare(plain, device)
+    said = capsys.readouterr().err
+    assert said.count("was timed on a busy GPU") == 1 and "runs with Inductor" in said
+    assert not list(tmp_path.glob("fast/*"))
+    new_process()
+    engine.is_busy = lambda: False
+    compare(plain, device)
+    assert "busy" not in capsys.readouterr().err
+    assert list(tmp_path.glob("fast/*"))
+
+
+def test_a_lack_of_memory_before_a_compile_is_not_remembered(device, engine, compiles, monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr(rewrites, "channels_last", raising(torch.OutOfMemoryError("CUDA out of memory")))
+    compare(scripts.a_view_of_a_convolution, device)
+    assert "runs with Inductor" in capsys.readouterr().err
+    assert not list(tmp_path.glob("fast/*"))
+
+
+@pytest.mark.gpu
+def test_another_process_makes_the_gpu_busy():
+    hog = "import torch\nx = torch.ones(8192, 8192, device=0)\nx @ x\nprint(flush=True)\nwhile True: x @ x"
+    with subprocess.Popen([sys.executable, "-c", hog], stdout=subprocess.PIPE) as other:
+        try:
+            assert other.stdout.readline()
+            assert any(gpu.Gpu(torch.device("cuda", 0)).is_busy() for _ in range(1000))
+        finally:
+            other.kill()
 
 
 def test_a_missing_compiler_leaves_cuda_graphs(device, engine, compiles, monkeypatch, capsys, tmp_path):

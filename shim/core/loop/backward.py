@@ -14,10 +14,13 @@ from shim.core import events, session, tensor_lists
 from shim.core.grads.stash import Phase
 from shim.core.grads.unscale import unscaled_copies
 from shim.core.loop import block, closures, upkeep
+from shim.core.loop.backward_thread import BackwardThread
 from shim.core.loop.record import OptimizerRecord
 from shim.core.replicas import ddp
 from shim.core.scaling.scaler import LossScaler
 from shim.core.weights import masters
+
+events.add(BackwardThread())
 
 
 @contextlib.contextmanager

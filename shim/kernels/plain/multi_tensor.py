@@ -100,14 +100,13 @@ def _flag_non_finite(column: Column, flag: Tensor, factor: Tensor | None = None)
 def _unscale(call: Call, grads: Column, _: Column | None, outs: Column) -> Tensor | None:
     assert call.flag is not None
     earlier, inverse = call.columns[1], _scalar(call.factor).reciprocal()
-    if grads is outs and earlier is None and outs.traits.is_float32 and not call.sums:
+    if grads is outs and earlier is None and outs.traits.is_float32:
         _flag_non_finite(outs, call.flag, inverse)
-        return None
-    is_in_place, outs = grads is outs, _unversioned(outs)
+        return _norms(outs.tensors, None).square().float() if call.sums else None
+    outs = _unversioned(outs)
     if earlier is None and outs.traits.is_float32:
         fresh = outs
-        if not is_in_place:
-            _copy_all(grads, outs)
+        _copy_all(grads, outs)
         foreach.mul_(outs.tensors, inverse)
     else:
         fresh = _times(grads, inverse)

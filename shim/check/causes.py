@@ -193,7 +193,7 @@ def _of_gradient(evidence: Evidence) -> Cause:
             f"Between two passes the script moves the weights by {perturbation:.0e} of their size, which half precision"
             " rounds away: a finite difference with too small a radius.",
             "Use a larger radius (the DARTS paper has 0.01 over the direction's norm), or take this step in float32:"
-            " at O1, under amp.disable_casts().",
+            " at O1, under amp.disable_casts(), with torch.backends.cudnn.allow_tf32 = False.",
             evidence.matching(r"(?i)^(r|radius|eps\w*)\s*=.*/"),
         )
     by_hand, losses_differ = evidence.matching(r"autograd\.grad\("), _losses_differ(step, reference, evidence.eps)

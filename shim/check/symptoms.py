@@ -9,7 +9,7 @@ from __future__ import annotations
 import enum
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -50,6 +50,7 @@ class Symptom:
     ratio: float = math.nan
     is_half: bool = False  #: whether the named tensors are stored in half
     owner: str = ""  #: of tensors that no optimizer owns
+    is_swamped: bool = False  #: the gradient comes of a finite difference that half precision rounds away
 
 
 def figures(agreement: Agreement) -> str:
@@ -168,7 +169,9 @@ def _of_gradients(series: Series, eps: float) -> Iterator[Symptom]:
     floor = max(0.05, 16 * eps)
     flags = _beyond(overall, _distance, 0.3 + floor, floor) | _beyond(overall, _size, 0.2 + floor, floor)
     flags &= _distance(overall.level) > _drift(series)
-    yield from _whole(series, Kind.GRADIENT, measured, flags | _swamped(series) | ~overall.level.own.isfinite())
+    swamped = _swamped(series)
+    for symptom in _whole(series, Kind.GRADIENT, measured, flags | swamped | ~overall.level.own.isfinite()):
+        yield replace(symptom, is_swamped=bool(swamped.any()))
 
     # Where terms cancel, a small gradient has the rounding errors of a large one, but never more than all together.
     rounding = overall.most_noise(lambda run: run.error).cummax(0).values + eps**2 * overall.level.reference
@@ -311,8 +314,8 @@ def _chaos_begins(comparison: Comparison) -> float:
 
 
 def _may_be_chance(symptom: Symptom) -> bool:
-    """Between runs that have parted. A lost edit, a freeze, half storage and a tenfold error are no such thing."""
-    is_free = symptom.kind in (Kind.GRADIENT, Kind.UPDATE, Kind.STATE) and not symptom.is_half
+    """Between runs that have parted. Not a lost edit, a freeze, half storage, a tiny radius or a tenfold error."""
+    is_free = symptom.kind in (Kind.GRADIENT, Kind.UPDATE, Kind.STATE) and not (symptom.is_half or symptom.is_swamped)
     return is_free and 0.1 < symptom.ratio < 10
 
 

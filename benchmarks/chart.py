@@ -25,6 +25,7 @@ BARS = {  # contender: label, colour
     STOCK: ("torch.amp, stock optimizer", "#c4c4c4"),
     EAGER: ("torch.amp, fused=True", "#8c8c8c"),
     FUSED: ("torch.amp, fused=True", "#8c8c8c"),
+    f"{FUSED}, one thread": ("torch.amp, fused=True, backward on one thread", "#666666"),
     PEER: ("torch.amp, fused=True, torch.compile", "#404040"),
     "shim O1": ("shim O1, unedited script", "#9ecae1"),
     "shim O2": ("shim O2, unedited script", "#3182bd"),

@@ -92,6 +92,13 @@ class TorchAmp(Contender):
         return self.scaler.get_scale() < SCALE
 
 
+class OneThread(TorchAmp):
+    """With backward on the caller's thread, where shim keeps it."""
+
+    def running(self) -> contextlib.AbstractContextManager[object]:
+        return torch.autograd.set_multithreading_enabled(False)
+
+
 def graph_of(step: Callable[[], object]) -> torch.cuda.CUDAGraph:
     side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     side.wait_stream(torch.cuda.current_stream())
@@ -173,6 +180,8 @@ CONTENDERS: dict[str, Callable[[Workload], Contender]] = {
     "float32": Contender,
     "torch.amp stock": TorchAmp,
     "torch.amp fused": partial(TorchAmp, fused=True),
+    "torch.amp stock, one thread": OneThread,
+    "torch.amp fused, one thread": partial(OneThread, fused=True),
     "torch.amp fused, captured": partial(TorchAmp, fused=True, captured=True),
     "shim O1": partial(Shim, level="O1"),
     "shim O2": partial(Shim, level="O2"),

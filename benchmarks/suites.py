@@ -17,6 +17,7 @@ PEERS = ("torch.amp stock", "torch.amp fused")
 UNEDITED = ("shim O1", "shim O2")
 OWN_CLIP = ("shim O2, own clip", "shim O2, own clip, Fused*")
 FOREACH_CLIP = ("shim O1, foreach clip", "shim O2, foreach clip")
+WHOLE_STEP = ("float32", *PEERS, "torch.amp fused, one thread", *UNEDITED)
 ACCUMULATING = ", two passes"
 
 
@@ -72,7 +73,7 @@ def span(name: str, settings: Settings) -> dict[str, Row]:
     return race(workloads.stand_in(name, settings.device, settings.tiny), names, time_span, 2, repeats)
 
 
-def step(name: str, settings: Settings, names: tuple[str, ...] = ("float32", *PEERS, *UNEDITED)) -> dict[str, Row]:
+def step(name: str, settings: Settings, names: tuple[str, ...] = WHOLE_STEP) -> dict[str, Row]:
     steps, warmup, repeats = (1, 2, 15) if name == "darts" or settings.tiny else (5, 1, 11)
     workload, timer = workloads.whole(name, settings.device, settings.tiny), partial(time_steps, steps=steps)
     return race(workload, names, timer, warmup, settings.repeats or repeats)
@@ -80,7 +81,7 @@ def step(name: str, settings: Settings, names: tuple[str, ...] = ("float32", *PE
 
 def plain(name: str, settings: Settings) -> dict[str, Row]:
     more_samples = replace(settings, repeats=settings.repeats or 21)  # the differences are small beside the noise
-    return no_extension.call(step, name, more_samples, ("torch.amp stock", *UNEDITED))
+    return no_extension.call(step, name, more_samples, ("torch.amp stock", "torch.amp stock, one thread", *UNEDITED))
 
 
 def kept(name: str, settings: Settings) -> dict[str, Row]:

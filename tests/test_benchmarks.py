@@ -70,7 +70,7 @@ def test_contenders_take_the_same_steps(name, device):
 def test_the_plain_suite_runs_without_the_extension(device):
     assert "the extension was not built" in no_extension.call(amp.kernels.describe)
     row = suites.plain("cifar", suites.Settings(device, True, 1))["CIFAR ResNet-18"]
-    assert [cell["median"] > 0 for cell in row.values()] == [True] * 3
+    assert [cell["median"] > 0 for cell in row.values()] == [True] * 4
 
 
 def test_every_layer_norm_of_bert_is_kept():

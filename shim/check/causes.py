@@ -186,9 +186,11 @@ def _of_gradient(evidence: Evidence) -> Cause:
         if start.dynamic:
             return Cause(text, f"Multiply the loss by a large constant, or {bfloat16}.")
         return Cause(text, f'Pass loss_scale="dynamic", or {bfloat16}.', evidence.matching(r"loss_scale\s*="))
-    early = [each for each in evidence.comparison.reference.steps if each.optimizer == step.optimizer]
-    perturbation = min(each.perturbation for each in early)
-    if perturbation < 4 * evidence.eps and symptom.cosine < 0.97:
+    runs = evidence.comparison.reference, evidence.comparison.level
+    early, ours = ([each for each in run.steps if each.optimizer == step.optimizer] for run in runs)
+    perturbation = min(each.perturbation.size for each in early)
+    is_cured = any(each.perturbation.is_float32 for each in ours)
+    if perturbation < 4 * evidence.eps and symptom.cosine < 0.97 and not is_cured:
         return Cause(
             f"Between two passes the script moves the weights by {perturbation:.0e} of their size, which half precision"
             " rounds away: a finite difference with too small a radius.",

@@ -153,7 +153,8 @@ def _swamped(series: Series) -> Tensor:
 
     Noise is no excuse here. Such a radius makes float32 sensitive too, through the few ReLUs that it flips.
     """
-    is_tiny = torch.tensor([step.perturbation < _UNRESOLVED for step in series.reference], device="cpu")
+    pairs = zip(*([step.perturbation for step in steps] for steps in (series.steps, series.reference)), strict=True)
+    is_tiny = torch.tensor([exact.size < _UNRESOLVED and not ours.is_float32 for ours, exact in pairs], device="cpu")
     cosines = series.overall(series.gradient).level.cosine
     return is_tiny & (cosines < 0.9) & (cosines[:5].mean() < 0.9)
 
@@ -170,8 +171,9 @@ def _of_gradients(series: Series, eps: float) -> Iterator[Symptom]:
     flags = _beyond(overall, _distance, 0.3 + floor, floor) | _beyond(overall, _size, 0.2 + floor, floor)
     flags &= _distance(overall.level) > _drift(series)
     swamped = _swamped(series)
-    for symptom in _whole(series, Kind.GRADIENT, measured, flags | swamped | ~overall.level.own.isfinite()):
-        yield replace(symptom, is_swamped=bool(swamped.any()))
+    flags |= swamped | ~overall.level.own.isfinite()
+    for symptom in _whole(series, Kind.GRADIENT, measured, flags):
+        yield replace(symptom, is_swamped=bool(swamped[_first(flags)]))
 
     # Where terms cancel, a small gradient has the rounding errors of a large one, but never more than all together.
     rounding = overall.most_noise(lambda run: run.error).cummax(0).values + eps**2 * overall.level.reference

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import math
 import pickle
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -78,6 +79,13 @@ class Pass:
     line: Line | None
 
 
+class Perturbation(NamedTuple):
+    """A move of the weights between two forward passes of one step, as for a finite difference."""
+
+    size: float = math.inf  #: as a share of the weights. Infinite if they have not moved.
+    is_float32: bool = False  #: the forward pass that saw it ran with no half precision
+
+
 @dataclass
 class Step:
     """One call of an optimizer's `step`, or, late in a long check, the sum of several."""
@@ -100,7 +108,7 @@ class Step:
     overflowed: bool  #: under a dynamic scale, since any optimizer's last step
     late: bool  #: after the steps to compare, when an overflow is injected
     seconds: float  #: since this optimizer's last step, without the probe's share
-    perturbation: float  #: see `PerturbationWatcher`. Only the first steps have it.
+    perturbation: Perturbation  #: only the first steps have one
     memory: int  #: the peak so far, in bytes
     line: Line | None
 

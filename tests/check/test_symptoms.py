@@ -1,13 +1,17 @@
 """Verdicts on runs whose gradients are given, for cases that whole checks reach only with some seeds."""
 
+import contextlib
 import math
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+import shim as amp
 from shim.check import symptoms
 from shim.check.compare import Comparison
+from shim.check.probe.first_forward import PerturbationWatcher
+from shim.check.trace import Perturbation
 
 
 def run(cosines, perturbation):
@@ -24,9 +28,25 @@ def run(cosines, perturbation):
 START = SimpleNamespace(layers={})
 
 
-@pytest.mark.parametrize(("perturbation", "clocks"), [(3e-5, [1]), (1e-2, []), (math.inf, [])])
-def test_noise_excuses_a_wrong_gradient_unless_it_comes_of_a_tiny_finite_difference(perturbation, clocks):
+@pytest.mark.parametrize(
+    ("perturbation", "clocks"),
+    [(Perturbation(3e-5), [1]), (Perturbation(3e-5, True), []), (Perturbation(1e-2), []), (Perturbation(), [])],
+)
+def test_noise_excuses_a_wrong_gradient_unless_half_precision_lost_a_finite_difference(perturbation, clocks):
     """The first step agrees by luck, and by the second the noise has swamped the gradient."""
     level, reference, noise = (run(each, perturbation) for each in ([0.99, 0.3, 0.5], [1, 1, 1], [-0.5, 0.6, 0.4]))
     found = symptoms.find(Comparison(level, reference, [noise]), torch.finfo(torch.float16).eps)
     assert [symptom.clock for symptom in found] == clocks
+
+
+@pytest.mark.parametrize(
+    ("level", "block", "is_float32"),
+    [("O1", contextlib.nullcontext, False), ("O1", amp.disable_casts, True), ("O2", amp.disable_casts, False)],
+)
+def test_a_perturbation_knows_whether_its_forward_pass_was_float32(level, block, is_float32):
+    model = amp.initialize(torch.nn.Linear(2, 2), opt_level=level, verbosity=0)
+    with contextlib.closing(PerturbationWatcher(lambda: [model])) as watcher, block():
+        for value in (1, 2):
+            model.weight.data.fill_(value)
+            model(torch.ones(2))
+    assert watcher.take() == (0.5, is_float32)

@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from shim import disable_casts
 from shim.check.probe.sketch import elements, local_part, sketch
-from shim.check.trace import Layer
+from shim.check.trace import Layer, Perturbation
 from shim.torch_private.draws import has_values
 
 
@@ -89,7 +89,7 @@ class PerturbationWatcher:
     def __init__(self, models: Callable[[], list[nn.Module]]) -> None:
         self._models = models
         self._samples: dict[int, Tensor] = {}
-        self._least = math.inf
+        self._least = Perturbation()
         self.close = register_module_forward_pre_hook(torch.compiler.disable(self._note)).remove
 
     def _note(self, module: nn.Module, args: Any) -> None:
@@ -102,9 +102,10 @@ class PerturbationWatcher:
         sample = torch.cat([elements(weight)[:256].to("cpu", torch.float64) for weight in chosen])
         earlier, self._samples[id(module)] = self._samples.get(id(module), sample), sample
         if earlier.shape == sample.shape and (moved := (sample - earlier).norm() / sample.norm()) > 0:
-            self._least = min(self._least, moved.item())
+            is_half = any(each.element_size() < 4 or torch.is_autocast_enabled(each.device.type) for each in chosen)
+            self._least = min(self._least, Perturbation(moved.item(), not is_half))
 
-    def take(self) -> float:
-        """As a share of the weights, since the last call. Infinite if they have not moved."""
-        least, self._least, self._samples = self._least, math.inf, {}
+    def take(self) -> Perturbation:
+        """The least since the last call."""
+        least, self._least, self._samples = self._least, Perturbation(), {}
         return least

@@ -22,7 +22,7 @@ from shim.check.probe.first_forward import LayerWatcher, Nudge, PerturbationWatc
 from shim.check.probe.follower import Follower, weights_of
 from shim.check.probe.sketch import extents
 from shim.check.probe.state import StateWatcher
-from shim.check.trace import Orders, Pass, Start, Step
+from shim.check.trace import Orders, Pass, Perturbation, Start, Step
 from shim.core.events import BackwardPass, Listener
 from shim.core.policy import HALVES
 
@@ -212,7 +212,7 @@ class Recorder(Listener):
                 skipped=skipped,
                 overflowed=self._overflowed or skipped,
                 late=self._late_calls is not None,
-                perturbation=self._perturbations.take() if self._perturbations else math.inf,
+                perturbation=self._perturbations.take() if self._perturbations else Perturbation(),
                 memory=_peak_memory(),
                 line=census.current_line(),
                 **follower.end_step(record, now),

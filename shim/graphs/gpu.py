@@ -21,7 +21,7 @@ Replay = Callable[[], None]
 
 #: Held while capturing or measuring: CUDA's generator takes part in one capture at a time.
 exclusive = threading.RLock()
-_LONGEST_IDLE_LAUNCH = 2e-4  # seconds
+_LONGEST_IDLE_LAUNCH = 5e-4  # seconds: an idle H200 takes 0.02 ms, and a crowded one over 1
 
 
 class Gpu:

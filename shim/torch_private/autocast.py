@@ -7,6 +7,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -64,6 +65,15 @@ class UntracedEnds(AbstractContextManager[Any]):
     @untraced
     def __exit__(self, *failure: Any) -> bool | None:
         return self._block.__exit__(*failure)
+
+
+def below_compiled_code() -> bool:
+    """Whether a caller, however far up, is one of Dynamo's wrappers. Its own switch is off inside `uncompiled` code."""
+    wrappers = getattr(sys.modules.get("torch._dynamo.eval_frame"), "__dict__", None)
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_globals is not wrappers:
+        frame = frame.f_back
+    return frame is not None
 
 
 def forget_arguments(fn: Callable[..., Any]) -> None:

@@ -15,7 +15,7 @@ def current_stream(index: int) -> int:
 
 def gpus_in_use() -> int:
     """On how many CUDA devices this process has a context. Asking makes none."""
-    return sum(map(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count())))
+    return sum(map(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count())))  # type: ignore[attr-defined]
 
 
 def zero_all(tensors: list[Tensor]) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -41,6 +42,34 @@ def test_the_scripts_thread_gives_the_bits_of_autograds(level):
 def test_several_gpus_keep_their_threads(monkeypatch):
     monkeypatch.setattr(backward_thread, "gpus_in_use", lambda: 2)
     assert not one_pass("O2")[1]
+
+
+def test_ranks_keep_their_threads(monkeypatch):
+    monkeypatch.setattr(backward_thread, "ddp", SimpleNamespace(running=lambda: True))
+    monkeypatch.setattr(backward_thread, "dist", SimpleNamespace(get_world_size=lambda: 2))
+    assert not one_pass("O2")[1]
+
+
+@pytest.mark.filterwarnings("ignore")  # the compiler's own
+@pytest.mark.parametrize("level", ["O0", "O1"])
+def test_a_checkpoint_in_a_compiled_step_draws_the_same_masks_again(level):
+    layer = nn.Linear(16, 16).cuda()
+    layer, optimizer = amp.initialize(
+        layer, torch.optim.SGD(layer.parameters(), 0.0), opt_level=level, loss_scale=1.0, verbosity=0
+    )
+
+    def block(x):
+        assert not x.isnan().any().item()  # ends the graph, so that the first forward runs eagerly
+        return nn.functional.dropout(layer(x), 0.5)
+
+    def step(x):
+        y = checkpoint(block, x * 2, use_reentrant=True)
+        with amp.scale_loss(y.sum(), optimizer) as scaled_loss:
+            scaled_loss.backward()
+        return y
+
+    y = torch.compile(step)(torch.randn(8, 16, device="cuda", requires_grad=True))
+    torch.testing.assert_close(layer.bias.grad, 2.0 * (y != 0).sum(0))
 
 
 def test_a_failed_block_gives_the_threads_back():

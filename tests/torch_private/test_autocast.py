@@ -89,3 +89,9 @@ def test_shared_storage():
     found = []
     torch.vmap(lambda x: found.append(private.shared_storage([x])) or x)(flat)
     assert found == [None]
+
+
+def test_code_knows_whether_a_compiled_function_called_it():
+    ask = private.untraced(lambda: private.below_compiled_code())
+    assert torch.compile(lambda x: (x + 1, ask()), backend="eager")(torch.ones(1))[1]
+    assert not ask()

@@ -58,6 +58,7 @@ struct Rule {
   static constexpr int kColumns = sizeof...(Columns);
   static constexpr int kSums = 0;
   static constexpr int kPerRow = 0;
+  static constexpr bool kWidens = false;  // its usual row is half, absent and float32
 
   static constexpr unsigned access(int column) {
     int i = 0;

@@ -27,6 +27,12 @@ __device__ __forceinline__ uint16_t narrow(float x, Dtype dtype) {
   return bits;
 }
 
+__device__ __forceinline__ void prefetch(const char* data, int bytes) {
+  constexpr int kLine = 128;
+  for (int offset = threadIdx.x * kLine; offset < bytes; offset += blockDim.x * kLine)
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(data + offset));
+}
+
 template <int Width>
 __device__ __forceinline__ uint4 fetch(const void* data, Dtype dtype, int index) {
   uint4 raw = {0, 0, 0, 0};

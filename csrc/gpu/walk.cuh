@@ -14,21 +14,21 @@
 namespace shim::gpu {
 
 // One thread's packets of a chunk: every `Step`-th of [begin, end).
-template <class R, int Width, int Step>
+// `Unroll` of them are in flight at once, to cover the memory's latency.
+template <class R, int Width, int Step, int Unroll = (R::kColumns <= 3 ? 4 : 1)>
 __device__ __forceinline__ void sweep(const R& rule, char* const* data, const Dtype* dtype, int begin, int end,
                                       Findings& found) {
-  constexpr int kUnroll = R::kColumns <= 3 ? 4 : 1;  // enough bytes in flight to cover the memory's latency
 #pragma unroll 1
-  for (int first = begin; first < end; first += kUnroll * Step) {
-    uint4 raw[kUnroll][R::kColumns] = {};
+  for (int first = begin; first < end; first += Unroll * Step) {
+    uint4 raw[Unroll][R::kColumns] = {};
 #pragma unroll
-    for (int u = 0; u < kUnroll; ++u)
+    for (int u = 0; u < Unroll; ++u)
 #pragma unroll
       for (int c = 0; c < R::kColumns; ++c)
         if ((R::access(c) & kIn) && first + u * Step < end)
           raw[u][c] = fetch<Width>(data[c], dtype[c], first + u * Step);
 #pragma unroll
-    for (int u = 0; u < kUnroll; ++u) {
+    for (int u = 0; u < Unroll; ++u) {
       if (first + u * Step >= end) break;
       float out[R::kColumns][4] = {};
 #pragma unroll
@@ -47,10 +47,23 @@ __device__ __forceinline__ void sweep(const R& rule, char* const* data, const Dt
   }
 }
 
+// Widening moves so few bytes for each element that looking at the dtypes would hold it up. So they are constants here.
+template <class R>
+__device__ __forceinline__ void sweep_packets(const R& rule, char* const* data, const Dtype* dtype, int packets,
+                                              Findings& found) {
+  if constexpr (R::kWidens) {
+    if (packets == kChunk / 4 && dtype[0] != kFloat32 && dtype[1] == kAbsent && dtype[2] == kFloat32) {
+      const Dtype known[] = {dtype[0] == kFloat16 ? kFloat16 : kBfloat16, kAbsent, kFloat32};
+      return sweep<R, 4, kThreads, 4>(rule, data, known, threadIdx.x % kThreads, kChunk / 4, found);
+    }
+  }
+  sweep<R, 4, kThreads>(rule, data, dtype, threadIdx.x, packets, found);
+}
+
 // Four blocks a multiprocessor, so that the others keep the memory busy while one looks up its row.
 // `Ragged` is for sums over tensors that may be unaligned. It is a kernel apart, since it costs registers.
 template <class R, class T, bool Ragged>
-__global__ __launch_bounds__(kThreads, 4) void walk_chunks(SHIM_IN_PLACE T table, SHIM_IN_PLACE Shared shared) {
+__global__ __launch_bounds__(kThreads, R::kColumns <= 3 ? 3 : 1024 / kThreads) void walk_chunks(SHIM_IN_PLACE T table, SHIM_IN_PLACE Shared shared) {
   if (shared.skip && *shared.skip) return;
   int row = 0;  // the last one that starts at or before this block, which passes over empty rows
   for (int past = table.rows; past - row > 1;) {
@@ -59,8 +72,6 @@ __global__ __launch_bounds__(kThreads, 4) void walk_chunks(SHIM_IN_PLACE T table
     else past = middle;
   }
   const auto& entry = table.entry[row];
-  const R rule = make_rule<R>(shared, entry.data, entry.dtypes, table.first_row + row);
-  if (rule.idle()) return;
 
   const int64_t start = int64_t(blockIdx.x - entry.first_chunk) * kChunk;
   const int size = entry.size - start < kChunk ? int(entry.size - start) : kChunk;
@@ -75,12 +86,15 @@ __global__ __launch_bounds__(kThreads, 4) void walk_chunks(SHIM_IN_PLACE T table
     const int bytes = dtype[c] == kFloat32 ? 4 : 2;
     data[c] = static_cast<char*>(entry.data[c]) + start * bytes;
     if (R::access(c) & kInOut) aligned &= (reinterpret_cast<uintptr_t>(data[c]) & (4 * bytes - 1)) == 0;
+    if (R::kColumns <= 3 && R::access(c) == kIn && bytes == 2 && dtype[c] != kAbsent) prefetch(data[c], size * bytes);
   }
+  const R rule = make_rule<R>(shared, entry.data, entry.dtypes, table.first_row + row);
+  if (rule.idle()) return;
 
   Findings found;
   // A warp's threads take neighbouring packets, so that their accesses coalesce.
   int packets = aligned ? size / 4 : 0;
-  sweep<R, 4, kThreads>(rule, data, dtype, threadIdx.x, packets, found);
+  sweep_packets(rule, data, dtype, packets, found);
   if (Ragged && !aligned) {
     // The same order of additions, or ranks that hold a gradient at different addresses could clip it apart.
     packets = size / 4;

@@ -9,6 +9,7 @@ namespace shim {
 struct Unscale : Rule<kIn, kIn | kOptional, kOut> {
   enum { kGrad, kEarlier, kResult };
   static constexpr int kSums = 1;  // the norm comes free, and spares clipping a pass
+  static constexpr bool kWidens = true;
   float inverse;
 
   Unscale(Settings, const RowInfo& row) : inverse(1 / row.factor) {}

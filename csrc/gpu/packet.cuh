@@ -27,6 +27,7 @@ __device__ __forceinline__ uint16_t narrow(float x, Dtype dtype) {
   return bits;
 }
 
+// A block's threads together ask for these bytes to be brought into the cache.
 __device__ __forceinline__ void prefetch(const char* data, int bytes) {
   constexpr int kLine = 128;
   for (int offset = threadIdx.x * kLine; offset < bytes; offset += blockDim.x * kLine)

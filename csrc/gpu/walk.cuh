@@ -60,10 +60,12 @@ __device__ __forceinline__ void sweep_packets(const R& rule, char* const* data, 
   sweep<R, 4, kThreads>(rule, data, dtype, threadIdx.x, packets, found);
 }
 
-// Four blocks a multiprocessor, so that the others keep the memory busy while one looks up its row.
+// Several blocks a multiprocessor, so that the others keep the memory busy while one looks up its row.
+// Unrolled rules get fewer, or they would run out of registers.
 // `Ragged` is for sums over tensors that may be unaligned. It is a kernel apart, since it costs registers.
 template <class R, class T, bool Ragged>
-__global__ __launch_bounds__(kThreads, R::kColumns <= 3 ? 3 : 1024 / kThreads) void walk_chunks(SHIM_IN_PLACE T table, SHIM_IN_PLACE Shared shared) {
+__global__ __launch_bounds__(kThreads, R::kColumns <= 3 ? 3 : 1024 / kThreads)
+void walk_chunks(SHIM_IN_PLACE T table, SHIM_IN_PLACE Shared shared) {
   if (shared.skip && *shared.skip) return;
   int row = 0;  // the last one that starts at or before this block, which passes over empty rows
   for (int past = table.rows; past - row > 1;) {
@@ -86,6 +88,7 @@ __global__ __launch_bounds__(kThreads, R::kColumns <= 3 ? 3 : 1024 / kThreads) v
     const int bytes = dtype[c] == kFloat32 ? 4 : 2;
     data[c] = static_cast<char*>(entry.data[c]) + start * bytes;
     if (R::access(c) & kInOut) aligned &= (reinterpret_cast<uintptr_t>(data[c]) & (4 * bytes - 1)) == 0;
+    // A packet of half is only 8 bytes, so a thread's own loads keep too little in flight.
     if (R::kColumns <= 3 && R::access(c) == kIn && bytes == 2 && dtype[c] != kAbsent) prefetch(data[c], size * bytes);
   }
   const R rule = make_rule<R>(shared, entry.data, entry.dtypes, table.first_row + row);

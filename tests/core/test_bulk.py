@@ -1,5 +1,6 @@
 """A step runs no Python code for each tensor."""
 
+import gc
 import sys
 
 import pytest
@@ -7,6 +8,16 @@ import torch
 from torch import nn
 
 import shim as amp
+
+TRACED_STEP = 6  # the warnings' audits of steps 0, 1 and 3 are over by then
+
+
+@pytest.fixture(autouse=True)
+def _no_collection():
+    """Or the callbacks of other tests' garbage would count."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 def python_lines(pairs, device, level, build):
@@ -19,16 +30,17 @@ def python_lines(pairs, device, level, build):
         lines.append(event)
         return trace
 
-    for step in range(3):
+    for step in range(TRACED_STEP + 1):
         optimizer.zero_grad()
         with amp.scale_loss(sum(p.float().sum() for p in params), optimizer) as scaled:
             scaled.backward()
             before = sys.gettrace()
-            sys.settrace(trace if step == 2 else before)
+            sys.settrace(trace if step == TRACED_STEP else before)
         amp.clip_grad_norm_(optimizer, 1)
         optimizer.step()
         optimizer.zero_grad()
         sys.settrace(before)
+        params[0].sum().item()  # so that no answer from the device arrives in a later step by chance
     return len(lines)
 
 

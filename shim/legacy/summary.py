@@ -41,7 +41,7 @@ def _path() -> str:
 
 def note(rule: str) -> None:
     """Record the first use of a rule in this process."""
-    if rule in _noted:
+    if rule in _noted or "SHIM_CHECK" in os.environ:  # the check stops its runs, so none would remove the file
         return
     _noted.add(rule)
     place = callers.place()

@@ -13,6 +13,7 @@ from shim.check import check
 
 WORKER = """
 import subprocess
+from collections import Iterable  # by a rule for old scripts
 with open("workers", "a") as file:
     print(subprocess.Popen(["sleep", "600"]).pid, file=file)
 """
@@ -23,12 +24,14 @@ def is_running(pid):
     return state.strip()[:1] not in ("", "Z")
 
 
-def test_a_script_that_never_ends_is_checked_and_leaves_no_process(tmp_path):
+def test_a_script_that_never_ends_is_checked_and_leaves_no_process_or_file(tmp_path):
     loop.write(tmp_path, definitions=WORKER)
     words = [sys.executable, "-m", "shim", "check", "--levels=o4", "--steps=2", "--report=out/a b", "train.py"]
     path = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
-    done = subprocess.run(words, cwd=tmp_path, env={**os.environ, "PYTHONPATH": path}, capture_output=True, text=True)
+    environment = {**os.environ, "PYTHONPATH": path, "TMPDIR": str(tmp_path)}
+    done = subprocess.run(words, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+    assert not list(tmp_path.glob("shim-*"))
     assert done.stdout.index("side effects") < done.stdout.index("run 1") < done.stdout.index("Safe at O4")
     report = json.loads((tmp_path / "out/a b/report.json").read_text())
     assert 0.99 < report["levels"][0]["optimizers"][0]["gradient"]["cosine"] < 1

@@ -29,7 +29,10 @@ sanitize() {
   # Without torch's caching allocator, each tensor ends where its allocation does.
   local check=(compute-sanitizer --error-exitcode 1 --kernel-name kns=shim)
   local run=(python3 -m pytest --require-gpu -m gpu -q --tb=short tests/kernels/test_rules.py tests/kernels/test_scalars.py)
-  PYTORCH_NO_CUDA_MEMORY_CACHING=1 "${check[@]}" --tool memcheck "${run[@]}" -k "extension and not strided" &&
+  local memcheck=(env PYTORCH_NO_CUDA_MEMORY_CACHING=1 "${check[@]}" --tool memcheck "${run[@]}")
+  # Under memcheck the test with twelve threads stalls after other tests, so it has a process of its own.
+  "${memcheck[@]}" -k "extension and not strided and not threads_train" &&
+    "${memcheck[@]}" -k "extension and threads_train" &&
     "${check[@]}" --tool racecheck "${run[@]}" -k "extension and (clip_factor or (contiguous and (norms or True-True-3)))"
 }
 

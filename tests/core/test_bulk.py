@@ -1,6 +1,5 @@
 """A step runs no Python code for each tensor."""
 
-import gc
 import sys
 
 import pytest
@@ -8,18 +7,12 @@ import torch
 from torch import nn
 
 import shim as amp
+from shim.graphs.gpu import no_collection
 
 TRACED_STEP = 6  # the warnings' audits of steps 0, 1 and 3 are over by then
 
 
-@pytest.fixture(autouse=True)
-def _no_collection():
-    """Or the callbacks of other tests' garbage would count."""
-    gc.disable()
-    yield
-    gc.enable()
-
-
+@no_collection()  # or the callbacks of other tests' garbage would count
 def python_lines(pairs, device, level, build):
     model = nn.ModuleList(kind(2, 2) for kind in (nn.Linear, nn.BatchNorm1d) * pairs).to(device)
     optimizer = build(model.parameters())

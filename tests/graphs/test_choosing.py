@@ -149,7 +149,8 @@ def test_a_compile_that_cannot_pay_is_stopped(device, engine, compiles, monkeypa
 
     monkeypatch.setattr(compiler, "inductor", endless)
     monkeypatch.setattr("shim.graphs.region.compile_limit", lambda *args: 0.05)
-    compare(plain, device)
+    with gpu.no_collection():  # a collection can outlast the limit, and pytest fails on a stop inside its callbacks
+        compare(plain, device)
     assert "was stopped" in capsys.readouterr().err
 
 
